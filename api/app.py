@@ -1,0 +1,56 @@
+"""The FastAPI app."""
+
+from functools import partial
+from importlib.metadata import version
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from fullstop.errors import Problem, invalid_fields
+
+from . import dashboard, openapi
+from .auth import RequireKey
+from .desk import Desk
+from .http import problem_response
+from .routes import batches, operations, rules, runs, usage
+
+_CODES = {404: "not_found", 405: "method_not_allowed"}
+
+
+def create_app(desk: Desk) -> FastAPI:
+    app = FastAPI(
+        title="Fullstop",
+        version=version("fullstop"),
+        summary="LLM generations as background jobs.",
+        generate_unique_id_function=lambda route: route.name,
+        redoc_url=None,
+        redirect_slashes=False,
+    )
+    app.state.desk = desk
+    # Routes are tried in order, so the busiest come first.
+    for module in (runs, rules, batches, usage, operations):
+        app.include_router(module.router)
+    dashboard.mount(app)
+    app.add_middleware(RequireKey, key=desk.api_key)
+    for kind in (Problem, RequestValidationError, HTTPException, Exception):
+        app.add_exception_handler(kind, _on_error)
+    app.openapi = partial(openapi.document, app)  # type: ignore[method-assign]
+    return app
+
+
+async def _on_error(request: Request, error: Exception) -> Response:
+    headers = None
+    match error:
+        case Problem():
+            problem = error
+        case RequestValidationError():
+            problem = invalid_fields({**found, "loc": found["loc"][1:]} for found in error.errors())
+        case HTTPException():
+            problem = Problem(error.status_code, _CODES.get(error.status_code, "bad_request"), error.detail)
+            headers = error.headers
+        case _:
+            problem = Problem(500, "internal", "Fullstop failed. See the API's log.")
+    if dashboard.owns(request.url.path):
+        return dashboard.problem_page(request, problem)
+    return problem_response(problem, headers)

@@ -1,0 +1,34 @@
+"""The limit on runs that have not ended."""
+
+import time
+
+from fullstop.errors import Problem
+from fullstop.service import Service
+from fullstop.store import runs
+from fullstop.store.admit import Request
+
+_RECOUNT_SECONDS = 10
+
+
+class Backlog:
+    """Counting on every request would cost more than admitting it, so the count is kept between recounts."""
+
+    def __init__(self, service: Service) -> None:
+        self._database = service.database
+        self._limit = service.settings.max_queued
+        self._count = 0
+        self._counted_at = -float(_RECOUNT_SECONDS)
+
+    async def refuse_excess(self, requests: list[Request]) -> None:
+        age = time.monotonic() - self._counted_at
+        near = self._count + len(requests) > self._limit
+        # Near the limit, a recount may take about a tenth of the time.
+        if age > _RECOUNT_SECONDS or (near and age > self._limit / 1e6):
+            self._count = await self._database.read(runs.live_count, self._limit)
+            self._counted_at = time.monotonic()
+        for request in requests:
+            if self._count < self._limit:
+                self._count += 1
+            elif request.refusal is None:
+                detail = f"{self._limit:,} runs are queued or running (FULLSTOP_MAX_QUEUED). Try again later."
+                request.refusal = Problem(429, "queue_full", detail)

@@ -1,0 +1,73 @@
+"""Usage: filters, rollups, the ranking and CSV."""
+
+from fastapi import APIRouter, Request, Response
+
+from fullstop.errors import Problem, invalid
+from fullstop.ledger import rollups, usage
+
+from .. import http, reports
+from ..desk import desk_of
+from ..routes.usage import download, streamed
+from .pages import page
+from .rule_form import errors_by_field
+
+router = APIRouter(prefix="/ui")
+_DEFAULTS = {
+    "by": "rule,tag",
+    "since": "30d",
+    "until": "",
+    "rule": "",
+    "outcome": "",
+    "label": "",
+    "tz": "UTC",
+}
+_ROWS_SHOWN = 200
+# Excel reads a CSV as UTF-8 only if it starts with this.
+_BOM = "\ufeff"
+
+
+def _fields(request: Request) -> dict[str, str]:
+    return {name: request.query_params.get(name, default).strip() for name, default in _DEFAULTS.items()}
+
+
+def _question(fields: dict[str, str]) -> rollups.Question:
+    tz = http.timezone(fields["tz"] or "UTC")
+    name, equals, value = fields["label"].partition("=")
+    if name and not equals:
+        raise invalid("label", "write it as name=value")
+    wanted = usage.CallFilter(
+        rule=fields["rule"] or None,
+        outcome=fields["outcome"] or None,
+        since=http.moment("since", fields["since"], tz),
+        until=http.moment("until", fields["until"], tz),
+        labels=http.checked_labels({name.strip(): value.strip()} if name else {}),
+    )
+    return rollups.Question(rollups.names_in(fields["by"]), wanted, tz)
+
+
+@router.get("/usage")
+async def usage_page(request: Request) -> Response:
+    service, fields = desk_of(request).service, _fields(request)
+    try:
+        question = _question(fields)
+    except Problem as problem:
+        return page(request, "usage", 422, fields=fields, errors=errors_by_field(problem, fields))
+    found = await reports.rollup(service, question)
+    ranking = await reports.model_ranking(service, question.wanted) if not fields["outcome"] else []
+    shown = {"items": found["items"][:_ROWS_SHOWN], "count": len(found["items"]), "total": found["total"]}
+    return page(
+        request, "usage", fields=fields, errors={}, by=question.by, ranking=ranking[:_ROWS_SHOWN], **shown
+    )
+
+
+@router.get("/rollups.csv")
+async def rollups_csv(request: Request) -> Response:
+    question = _question(_fields(request))
+    text = reports.rollup_csv(question, await reports.rollup(desk_of(request).service, question))
+    return Response(_BOM + text, headers=download("rollups"))
+
+
+@router.get("/calls.csv")
+async def calls_csv(request: Request) -> Response:
+    wanted = _question(_fields(request)).wanted
+    return await streamed("calls", reports.calls_csv(desk_of(request).service, wanted, None, None), _BOM)

@@ -1,0 +1,63 @@
+"""Prometheus metrics. They are read from the database, so they cover every worker and survive restarts."""
+
+from collections.abc import Iterable, Iterator
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, SummaryMetricFamily
+from prometheus_client.registry import Collector
+
+from fullstop.ledger import rollups
+from fullstop.money import TICKS_PER_USD
+from fullstop.service import Service
+from fullstop.store import overview
+from fullstop.store.tx import Row
+
+_LABELS = ["provider", "model", "outcome"]
+
+
+async def render(service: Service) -> bytes:
+    await service.fold()
+    items, _ = await service.database.report(rollups.rollup, rollups.Question(_LABELS))
+    return generate_latest(_Snapshot(await service.database.read(overview.activity), items))
+
+
+class _Snapshot(Collector):
+    def __init__(self, activity: Row, items: list[Row]) -> None:
+        self._activity, self._items = activity, items
+
+    def collect(self) -> Iterable[Metric]:
+        return [*self._gauges(), *self._counters()]
+
+    def _gauges(self) -> Iterator[Metric]:
+        now = self._activity
+        pending = sum(item["calls"] for item in self._items if item["outcome"] == "pending")
+        for name, value, text in (
+            ("queue_depth", now["queued"], "Runs waiting for a worker."),
+            ("queue_age_seconds", now["queue_age_seconds"], "Age of the oldest run waiting for a worker."),
+            ("held_runs", now["held"], "Batch runs waiting for their window."),
+            ("live_runs", now["running"], "Runs in a worker's hands."),
+            ("pending_calls", pending, "Calls in flight."),
+            ("workers", now["workers"], "Workers with a live lease."),
+            ("paused_batches", len(now["paused_batches"]), "Batches that have paused themselves."),
+            ("webhooks_waiting", now["webhooks_waiting"], "Webhooks not yet accepted."),
+        ):
+            yield GaugeMetricFamily(f"fullstop_{name}", text, value)
+
+    def _counters(self) -> Iterator[Metric]:
+        calls = CounterMetricFamily("fullstop_calls", "Calls by outcome.", labels=_LABELS)
+        tokens = CounterMetricFamily(
+            "fullstop_tokens", "Output includes reasoning.", labels=[*_LABELS, "kind"]
+        )
+        cost = CounterMetricFamily("fullstop_cost_usd", "Known cost.", labels=_LABELS)
+        unpriced = CounterMetricFamily("fullstop_unpriced_calls", "Calls with no known cost.", labels=_LABELS)
+        latency = SummaryMetricFamily("fullstop_call_latency_seconds", "Time of calls.", labels=_LABELS)
+        for item in self._items:
+            if item["outcome"] != "pending":
+                labels = [item[name] for name in _LABELS]
+                calls.add_metric(labels, item["calls"])
+                for kind in ("input", "output", "reasoning"):
+                    tokens.add_metric([*labels, kind], item[f"{kind}_tokens"])
+                cost.add_metric(labels, item["cost"] / TICKS_PER_USD)
+                unpriced.add_metric(labels, item["unpriced_calls"])
+                latency.add_metric(labels, item["calls"], item["latency_ms"] / 1000)
+        yield from (calls, tokens, cost, unpriced, latency)

@@ -1,0 +1,66 @@
+"""The OpenAPI document. Routes read their own bodies, for the limits and for speed, and declare them here."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.openapi.utils import get_openapi
+from pydantic import BaseModel, TypeAdapter
+from pydantic.json_schema import models_json_schema
+
+from fullstop.results import ProblemDocument
+from fullstop.rule import Generate, GenerateBatch, Probe, Rule
+
+from .auth import OPEN_PATHS, OPEN_PREFIXES
+
+_REF = "#/components/schemas/{model}"
+_PARAMETERS = {
+    "Prefer": ("header", "`wait=N` holds the answer until the run ends or N seconds (at most 60) pass."),
+    "Idempotency-Key": ("header", "A repeat within 24 hours gets the run that the first request got."),
+    "key": ("query", "The run's key, if it has one."),
+}
+
+
+def takes(body: type[BaseModel] | None, *parameters: str, required: bool = False) -> dict[str, Any]:
+    extra: dict[str, Any] = {
+        "parameters": [
+            {
+                "name": name,
+                "in": _PARAMETERS[name][0],
+                "description": _PARAMETERS[name][1],
+                "schema": {"type": "string"},
+            }
+            for name in parameters
+        ]
+    }
+    if body:
+        content = {"application/json": {"schema": {"$ref": _REF.format(model=body.__name__)}}}
+        extra["requestBody"] = {"required": required, "content": content}
+    return extra
+
+
+def document(app: FastAPI) -> dict[str, Any]:
+    if app.openapi_schema is None:
+        found = get_openapi(title=app.title, version=app.version, summary=app.summary, routes=app.routes)
+        _, bodies = models_json_schema(
+            [(model, "validation") for model in (Rule, Generate, GenerateBatch, Probe)], ref_template=_REF
+        )
+        schemas = found["components"]["schemas"]
+        schemas |= bodies["$defs"] | {"ProblemDocument": TypeAdapter(ProblemDocument).json_schema()}
+        for name in ("HTTPValidationError", "ValidationError"):
+            schemas.pop(name, None)
+        # Generators turn a field with a default into a required one.
+        for schema in schemas.values():
+            for field in schema.get("properties", {}).values():
+                if (default := field.pop("default", None)) not in (None, {}, []):
+                    field["description"] = f"{field.get('description', '')} Default: {default}.".strip()
+        found["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        problem = {"application/problem+json": {"schema": {"$ref": _REF.format(model="ProblemDocument")}}}
+        for path, operations in found["paths"].items():
+            for operation in operations.values():
+                operation["responses"].pop("422", None)
+                operation["responses"]["default"] = {"description": "A problem document.", "content": problem}
+                operation["security"] = (
+                    [] if path in OPEN_PATHS or path.startswith(OPEN_PREFIXES) else [{"key": []}]
+                )
+        app.openapi_schema = found
+    return app.openapi_schema

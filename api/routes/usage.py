@@ -1,0 +1,105 @@
+"""The ledger."""
+
+from collections.abc import AsyncIterator
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter, Depends, Query, Request, Response
+from fastapi.responses import StreamingResponse
+
+from fullstop import results, views
+from fullstop.ledger import rollups, usage
+
+from .. import http, reports
+from ..desk import desk_of
+
+router = APIRouter(prefix="/usage", tags=["usage"])
+Format = Literal["json", "csv"]
+_ALSO_CSV: dict[int | str, dict[str, Any]] = {200: {"content": {"text/csv": {"schema": {"type": "string"}}}}}
+
+
+async def _filters(
+    request: Request,
+    rule: str | None = None,
+    run: str | None = None,
+    step: str | None = None,
+    provider: str | None = None,
+    model: str | None = None,
+    outcome: results.Outcome | None = None,
+    since: http.Moment = None,
+    until: http.Moment = None,
+    tz: str = "UTC",
+) -> usage.CallFilter:
+    http.timezone(tz)
+    named = (value or None for value in (rule, run, step, provider, model, outcome))
+    span = (http.moment("since", since, tz), http.moment("until", until, tz))
+    return usage.CallFilter(*named, *span, http.label_filters(request))  # type: ignore[arg-type,call-arg]
+
+
+Filters = Annotated[usage.CallFilter, Depends(_filters)]
+
+
+def download(name: str) -> dict[str, str]:
+    return {
+        "content-type": "text/csv; charset=utf-8",
+        "content-disposition": f'attachment; filename="{name}.csv"',
+    }
+
+
+async def streamed(name: str, lines: AsyncIterator[str], prefix: str = "") -> Response:
+    first = await anext(lines)
+
+    async def whole() -> AsyncIterator[str]:
+        yield prefix + first
+        async for more in lines:
+            yield more
+
+    return StreamingResponse(whole(), headers=download(name))
+
+
+@router.get("/calls", response_model=results.Page[results.Call], responses=_ALSO_CSV)
+async def list_calls(
+    request: Request,
+    wanted: Filters,
+    limit: Annotated[int | None, Query(ge=1, le=1000, description="100 for JSON; every row for CSV.")] = None,
+    cursor: str | None = None,
+    format: Format = "json",
+) -> Response:
+    """Usage rows. `label.NAME=value` filters too."""
+    service = desk_of(request).service
+    if format == "csv":
+        return await streamed("calls", reports.calls_csv(service, wanted, limit, cursor or None))
+    rows, cursor = await service.database.report(usage.page, wanted, limit or 100, cursor or None)
+    return http.answer({"items": [views.call(row) for row in rows], "next": cursor})
+
+
+@router.get("/rollups", response_model=results.Rollup, responses=_ALSO_CSV)
+async def get_rollups(
+    request: Request,
+    wanted: Filters,
+    by: Annotated[
+        str, Query(description="Of rule, step, tag, outcome, provider, model, day, hour, label.NAME.")
+    ] = "tag",
+    tz: str = "UTC",
+    format: Format = "json",
+) -> Response:
+    """Sums of usage rows. `label.NAME=value` filters too."""
+    question = rollups.Question(
+        rollups.names_in(",".join(request.query_params.getlist("by") or [by])), wanted, tz
+    )
+    found = await reports.rollup(desk_of(request).service, question)
+    if format == "csv":
+        return Response(reports.rollup_csv(question, found), headers=download("rollups"))
+    return http.answer(found)
+
+
+@router.get("/headroom", response_model=results.Page[results.Headroom])
+async def get_headroom(request: Request, rule: str | None = None, since: http.Moment = None) -> Response:
+    """Each arm's answers against the cap it has now, worst first. It looks back 7 days unless told otherwise."""
+    items = await reports.cap_headroom(desk_of(request).service, rule or None, http.moment("since", since))
+    return http.answer({"items": items, "next": None})
+
+
+@router.get("/ranking", response_model=results.Page[results.Ranking])
+async def get_ranking(request: Request, wanted: Filters) -> Response:
+    """Each step's models, best first."""
+    return http.answer({"items": await reports.model_ranking(desk_of(request).service, wanted), "next": None})

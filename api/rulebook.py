@@ -1,0 +1,58 @@
+"""Accepting a rule, and showing one."""
+
+import re
+from typing import Any
+
+from fullstop import clock, views
+from fullstop.errors import Problem, invalid
+from fullstop.plan import Plan
+from fullstop.rule import RULE_ID, Rule
+from fullstop.service import Service
+from fullstop.store import rules
+from fullstop.store.tx import Row
+
+from .http import checked
+
+
+def compile_rule(service: Service, rule_id: str, document: Any) -> tuple[Rule, Plan]:
+    """Everything that can be found wrong with a rule before it runs is found here."""
+    if not re.fullmatch(RULE_ID, rule_id):
+        raise invalid("id", "must be 1 to 64 letters, digits, _ or -, and start with a letter or digit")
+    if isinstance(document, dict) and document.get("id") == rule_id:
+        document = {name: value for name, value in document.items() if name not in views.DERIVED_RULE_FIELDS}
+    rule = checked(Rule, document)
+    plan = Plan(rule_id, rule, service.settings)
+    if rule.webhook and service.settings.webhook_secret is None:
+        raise invalid("webhook", "needs FULLSTOP_WEBHOOK_SECRET to be set, so that deliveries can be signed")
+    if rule.schedule:
+        try:
+            plan.check(rule.inputs)
+        except Problem as problem:
+            raise invalid(
+                "schedule", f"a scheduled run has only the rule's default inputs. {problem.detail}"
+            ) from None
+    if rule.daily_budget_usd is not None or service.global_budget is not None:
+        for step in plan.steps:
+            for arm in step.arms:
+                if arm.worst_case(step.sketch(rule.inputs), 1) is None:
+                    price = (
+                        "{image: USD each}"
+                        if arm.images_asked
+                        else "{input: …, output: …} in USD per million tokens"
+                    )
+                    reason = f"a daily budget needs a price, and none is known for {arm.model}"
+                    raise invalid(
+                        arm.field, f"{reason}. Give this arm `price: {price}`, or set one in fullstop.toml"
+                    )
+    return rule, plan
+
+
+async def put(service: Service, rule_id: str, document: Any) -> tuple[Row, bool]:
+    rule, plan = compile_rule(service, rule_id, document)
+    return await service.database.write(rules.put, rule, plan, clock.new_id())
+
+
+async def show(service: Service, rows: list[Row]) -> list[Row]:
+    await service.learn_reasoners()
+    plans = await service.plans(row["version"] for row in rows)
+    return [views.rule(row, plans.get(row["version"]), service.reasoners) for row in rows]

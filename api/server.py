@@ -1,0 +1,58 @@
+"""Serving the app inside a process that handles its own signals."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+import uvicorn
+
+from fullstop.errors import ConfigError
+from fullstop.service import Service
+
+from .app import create_app
+from .desk import Desk
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+
+@asynccontextmanager
+async def listening(service: Service, host: str, port: int) -> AsyncIterator[str]:
+    """Gives the URL at which the API answers."""
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except (OSError, OverflowError) as error:
+        raise ConfigError(
+            f"Cannot listen on {host}:{port} ({error}). Choose another --host or --port."
+        ) from None
+    port = listener.getsockname()[1]
+    desk = Desk(service)
+    # No access log: URLs carry signed tokens. Connections outlast the idle time of common load balancers.
+    config = uvicorn.Config(
+        create_app(desk),
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        server_header=False,
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=5,
+        ws="none",
+    )
+    server = _Server(config)
+    serving = asyncio.create_task(server.serve([listener]))
+    async with desk.waiters.running():
+        try:
+            while not server.started and not serving.done():
+                await asyncio.sleep(0.005)
+            shown = "127.0.0.1" if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+            yield f"http://{shown}:{port}"
+        finally:
+            desk.waiters.release_all()
+            server.should_exit = True
+            await serving

@@ -1,0 +1,54 @@
+"""Holding answers until their runs end. Any number of waiters share one subscription and one query a tick."""
+
+import asyncio
+from collections import OrderedDict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from weakref import WeakValueDictionary
+
+from fullstop.background import alongside, every, wait_for
+from fullstop.service import Service
+from fullstop.store import runs
+
+# The queue reports most ends at once. This finds the rest: a stock worker's, a cancel's, or any without Redis.
+_POLL_SECONDS = 0.5
+# A run can end between the read that finds it live and the start of the wait.
+_RECENT_KEPT = 4096
+
+
+class Waiters:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._waiting: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
+        self._recent: OrderedDict[str, None] = OrderedDict()
+        self.closing = False
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with alongside(self._service.queue.listen(self.ended), every(_POLL_SECONDS, self._poll)):
+            yield
+
+    async def wait(self, run_id: str, seconds: float) -> None:
+        if run_id in self._recent:
+            del self._recent[run_id]
+        else:
+            await wait_for(self._waiting.setdefault(run_id, asyncio.Event()), seconds)
+
+    def ended(self, run_id: str) -> None:
+        if event := self._waiting.pop(run_id, None):
+            event.set()
+        self._recent[run_id] = None
+        if len(self._recent) > _RECENT_KEPT:
+            self._recent.popitem(last=False)
+
+    def release_all(self) -> None:
+        self.closing = True
+        for run_id in list(self._waiting):
+            self.ended(run_id)
+
+    async def _poll(self) -> None:
+        if ids := list(self._waiting):
+            for run_id in await self._service.database.read(
+                runs.with_status, ids, ["succeeded", "failed", "cancelled"]
+            ):
+                self.ended(run_id)

@@ -1,0 +1,3 @@
+from fullstop.cli import main
+
+main()

@@ -1,0 +1,51 @@
+"""Tasks that live as long as a block."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from fullstop.store.database import Unavailable
+
+log = logging.getLogger(__name__)
+
+
+@asynccontextmanager
+async def alongside(*duties: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    tasks = [asyncio.create_task(duty) for duty in duties]
+    try:
+        yield
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=5)
+
+
+async def attempt(duty: Callable[[], Awaitable[object]]) -> None:
+    """A duty that fails is logged and left for its next turn."""
+    try:
+        await duty()
+    except Unavailable:
+        pass
+    except Exception:
+        log.exception("duty_failed")
+
+
+async def every(seconds: float, duty: Callable[[], Awaitable[object]]) -> None:
+    while True:
+        await attempt(duty)
+        await asyncio.sleep(seconds)
+
+
+async def whenever(wanted: asyncio.Event, duty: Callable[[], Awaitable[object]]) -> None:
+    while True:
+        await wanted.wait()
+        wanted.clear()
+        await attempt(duty)
+
+
+async def wait_for(event: asyncio.Event, seconds: float | None) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()

@@ -1,0 +1,38 @@
+"""The `fullstop` command. Commands import what they need when they run, so that `--help` is quick."""
+
+import sys
+
+import typer
+
+from fullstop.cli import generate, ledger, processes, rules, upkeep
+from fullstop.cli.output import printable
+from fullstop.errors import FullstopError
+
+app = typer.Typer(
+    help="LLM generations as background jobs: whole results, paid for once, all on the ledger.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for command in (
+    *(processes.serve, processes.api, processes.worker, processes.migrate, processes.demo),
+    *(
+        rules.apply,
+        generate.generate,
+        generate.runs,
+        generate.cancel,
+        generate.resume,
+        ledger.usage,
+        rules.probe,
+    ),
+    *(upkeep.doctor, upkeep.prune),
+):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="fullstop")
+    except FullstopError as error:
+        sys.exit(f"fullstop: {printable(str(error))}")

@@ -1,0 +1,130 @@
+"""The commands about runs: generate, runs, cancel and resume."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fullstop.cli.output import Inputs, Json, Labels, dollars, input_values, pairs, say, show_json, table
+from fullstop.client import Client, segment
+from fullstop.errors import ConfigError
+
+Wait = Annotated[bool, typer.Option("--wait", help="Wait for the end. Exits 1 unless the run succeeds.")]
+IsBatch = Annotated[bool, typer.Option("--batch", help="The id is a batch's.")]
+
+
+def generate(
+    rule: str,
+    inputs: Inputs = None,
+    key: Annotated[str | None, typer.Option(help="A rule has one live run per key.")] = None,
+    labels: Labels = None,
+    wait: Wait = False,
+    force: Annotated[
+        bool, typer.Option("--force", help="Generate even if a result could be reused.")
+    ] = False,
+    source: Annotated[
+        Path | None, typer.Option("--from", help="A CSV or JSON Lines file: one run a row.")
+    ] = None,
+    key_column: Annotated[str | None, typer.Option(help="The column that tells rows apart.")] = None,
+    out: Annotated[Path | None, typer.Option(help="Where the rows' results go: .csv or .jsonl.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Start a run, or one for each row of a catalogue."""
+    body = {"inputs": input_values(inputs), "labels": pairs("--label", labels), "force": force}
+    if source:
+        from fullstop.cli.catalogue import run_catalogue
+
+        if not key_column or key:
+            raise ConfigError(
+                "--from needs --key-column, the column that tells rows apart, in place of --key."
+            )
+        raise typer.Exit(run_catalogue(rule, source, key_column, out, body, as_json))
+    if key_column or out:
+        raise ConfigError("--key-column and --out go with --from.")
+    with Client() as client:
+        run = client.request("POST", f"/rules/{segment(rule)}/generate", json=body | {"key": key})
+        _follow(client, run, wait, as_json)
+
+
+def _follow(client: Client, run: dict[str, Any], wait: bool, as_json: bool) -> None:
+    while wait and run["finished_at"] is None:
+        run |= client.request("GET", f"/runs/{run['id']}", wait=25)
+    if as_json:
+        show_json(run)
+    else:
+        show_run(run)
+    if wait and run["status"] != "succeeded":
+        raise typer.Exit(1)
+
+
+def show_run(run: dict[str, Any]) -> None:
+    cost = f", cost {dollars(run['cost_usd'])}" if run["finished_at"] else ""
+    earlier = " (an earlier request started it)" if run.get("created") is False else ""
+    say(f"Run {run['id']} of {run['rule_id']}: {run['status']}{cost}{earlier}")
+    for step, output in run["outputs"].items():
+        say(
+            f"{step}: {output if isinstance(output, str) else json.dumps(output, indent=2, ensure_ascii=False)}"
+        )
+    if run["error"]:
+        say(f"{run['error']['code']}: {run['error']['message']}")
+
+
+def runs(
+    run_id: Annotated[str | None, typer.Argument(metavar="[ID]", help="Show this run in full.")] = None,
+    rule: str | None = None,
+    status: str | None = None,
+    key: str | None = None,
+    batch: str | None = None,
+    since: Annotated[str | None, typer.Option(help="A time, a date or an age such as 7d.")] = None,
+    labels: Labels = None,
+    limit: int = 20,
+    as_json: Json = False,
+) -> None:
+    """List runs, newest first."""
+    with Client() as client:
+        if run_id:
+            return _follow(client, client.request("GET", f"/runs/{segment(run_id)}"), False, as_json)
+        filters = {"rule": rule, "status": status, "key": key, "batch": batch, "since": since, "limit": limit}
+        page = client.request("GET", "/runs", params=filters | {"labels": pairs("--label", labels)})
+    if as_json:
+        return show_json(page)
+    table(["id", "rule", "key", "status", "error", "cost", "created"], map(_listed, page["items"]))
+
+
+def _listed(run: dict[str, Any]) -> list[Any]:
+    named = (run[name] for name in ("id", "rule_id", "key", "status"))
+    return [
+        *named,
+        run["error"] and run["error"]["code"],
+        dollars(run["cost_usd"]),
+        run["created_at"][:19] + "Z",
+    ]
+
+
+def cancel(id: str, batch: IsBatch = False, as_json: Json = False) -> None:
+    """Cancel a run or a batch."""
+    _act("cancel", id, batch, False, as_json)
+
+
+def resume(id: str, batch: IsBatch = False, wait: Wait = False, as_json: Json = False) -> None:
+    """Resume a run or a batch, keeping the steps already paid for."""
+    _act("resume", id, batch, wait, as_json)
+
+
+def _act(verb: str, target: str, batch: bool, wait: bool, as_json: bool) -> None:
+    with Client() as client:
+        if not batch:
+            return _follow(client, client.request("POST", f"/runs/{segment(target)}/{verb}"), wait, as_json)
+        if wait:
+            raise ConfigError("--wait is for a single run. Follow a batch in the dashboard.")
+        # A repeated resume would take up the runs that have failed again since the first.
+        found = client.request("POST", f"/batches/{segment(target)}/{verb}", retry=verb == "cancel")
+    if as_json:
+        return show_json(found)
+    say(
+        f"Batch {found['id']}: {found['status']}; "
+        + ", ".join(f"{n} {name}" for name, n in found["counts"].items())
+    )
+    if found.get("not_resumed"):
+        say(f"Some runs were not taken up: {found['not_resumed']['detail']}")

@@ -1,0 +1,122 @@
+"""The usage command."""
+
+import sys
+from datetime import datetime
+from typing import Annotated, Any
+from zoneinfo import ZoneInfo
+
+import typer
+
+from fullstop.cli.output import Json, Labels, dollars, pairs, say, show_json, table
+from fullstop.client import Client
+from fullstop.errors import ConfigError
+
+Moment = Annotated[str | None, typer.Option(help="A time, a date or an age such as 7d.")]
+
+
+def usage(
+    by: Annotated[
+        str, typer.Option(help="Of rule, step, tag, outcome, provider, model, day, hour, label.NAME.")
+    ] = "rule,tag",
+    rule: str | None = None,
+    since: Moment = None,
+    until: Moment = None,
+    tz: Annotated[str, typer.Option(help="The time zone of days and hours.")] = "UTC",
+    labels: Labels = None,
+    calls: Annotated[bool, typer.Option("--calls", help="The usage rows themselves.")] = False,
+    ranking: Annotated[bool, typer.Option("--ranking", help="Each step's models, best first.")] = False,
+    headroom: Annotated[bool, typer.Option("--headroom", help="Each arm's answers against its cap.")] = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Headroom, exiting 1 unless every arm is safe.")
+    ] = False,
+    as_csv: Annotated[
+        bool, typer.Option("--csv", help="Print CSV: rollups, or every row with --calls.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Show what was spent, and how much of it bought nothing."""
+    report = "headroom" if headroom or check else "ranking" if ranking else "calls" if calls else "rollups"
+    params = {
+        "by": by,
+        "rule": rule,
+        "since": since,
+        "until": until,
+        "tz": tz,
+        "labels": pairs("--label", labels),
+    }
+    with Client() as client:
+        if as_csv:
+            if report in ("headroom", "ranking"):
+                raise ConfigError("--csv is for rollups and --calls. Use --json here.")
+            return client.download(f"/usage/{report}", params | {"format": "csv"}, sys.stdout.buffer)
+        found = client.request("GET", f"/usage/{report}", params=params)
+    if as_json:
+        show_json(found)
+    elif not found["items"]:
+        say("No calls.")
+    elif report == "rollups":
+        show_rollup(list(dict.fromkeys(name.strip() for name in by.split(",") if name.strip())), found, tz)
+    else:
+        columns = _COLUMNS[report]
+        table(list(columns), ([show(item) for show in columns.values()] for item in found["items"]))
+    if check and any(item["verdict"] != "safe" for item in found["items"]):
+        raise typer.Exit(1)
+
+
+def show_rollup(by: list[str], found: dict[str, Any], tz: str) -> None:
+    def group(item: dict[str, Any], name: str) -> Any:
+        if name == "hour":
+            return f"{datetime.fromisoformat(item[name]).astimezone(ZoneInfo(tz)):%Y-%m-%d %H:%M %z}"
+        return item[name]
+
+    def sums(item: dict[str, Any]) -> list[Any]:
+        counts = [item[name] for name in ("calls", "input_tokens", "output_tokens", "reasoning_tokens")]
+        return [*counts, dollars(item["cost_usd"]), dollars(item["wasted_cost_usd"]), item["unpriced_calls"]]
+
+    rows = [[*(group(item, name) for name in by), *sums(item)] for item in found["items"]] if by else []
+    total = ["total", *[""] * (len(by) - 1), *sums(found["total"])]
+    table(
+        [*(by or [""]), "calls", "input", "output", "reasoning", "cost", "wasted", "unpriced"], [*rows, total]
+    )
+
+
+def _field(name: str) -> Any:
+    return lambda item: item[name]
+
+
+def _share(outcome: str) -> Any:
+    return lambda item: f"{item['shares'][outcome]:.0%}"
+
+
+_ARM = {
+    "rule": _field("rule"),
+    "step": _field("step"),
+    "model": lambda item: f"{item['provider']}/{item['model']}",
+}
+_COLUMNS: dict[str, dict[str, Any]] = {
+    "headroom": {
+        **_ARM,
+        "calls": _field("calls"),
+        "cap": _field("max_tokens"),
+        "peak": _field("peak_output_tokens"),
+        "reasoning": lambda item: f"{item['reasoning_share']:.0%}",
+        "verdict": _field("verdict"),
+        "set cap to": lambda item: None if item["verdict"] == "safe" else item["suggested_max_tokens"],
+    },
+    "ranking": {
+        **_ARM,
+        "calls": _field("calls"),
+        **{name: _share(name) for name in ("ok", "empty", "truncated", "refused", "timeout", "rate_limited")},
+        "latency": lambda item: f"{item['mean_latency_ms']:,} ms",
+        "per result": lambda item: item["cost_per_ok_usd"] and dollars(item["cost_per_ok_usd"]),
+    },
+    "calls": {
+        "time": lambda item: item["created_at"][:19] + "Z",
+        "rule": _field("rule_id"),
+        "tag": _field("tag"),
+        "model": _ARM["model"],
+        "output": _field("output_tokens"),
+        "cap": _field("max_tokens"),
+        "cost": lambda item: dollars(item["cost_usd"]),
+    },
+}

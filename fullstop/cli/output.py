@@ -1,0 +1,76 @@
+"""What commands print, and the options they share."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from fullstop.errors import ConfigError
+from fullstop.jsontext import typed_value
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--input", "-i", metavar="NAME=VALUE", help="A value that reads as JSON is JSON; the rest is text."
+    ),
+]
+Labels = Annotated[list[str] | None, typer.Option("--label", metavar="NAME=VALUE")]
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_NUMERIC = re.compile(r"[$\d,.%]+( ms)?|unknown|-|")
+
+
+def printable(text: str) -> str:
+    """Text from a model must not drive the terminal."""
+    return _CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text.replace("\r\n", "\n"))
+
+
+def say(text: str = "", err: bool = False) -> None:
+    print(printable(text), file=sys.stderr if err else sys.stdout, flush=True)
+
+
+def show_json(value: Any) -> None:
+    text = json.dumps(value, indent=2, ensure_ascii=False)
+    print(_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
+    """Never wrapped or cut, so that it can be piped."""
+    from rich.cells import cell_len
+
+    body = [[_cell(value) for value in row] for row in rows]
+    lines = [list(header), *body]
+    for i in range(len(header)):
+        width = max(cell_len(line[i]) for line in lines)
+        numeric = all(_NUMERIC.fullmatch(line[i]) for line in body)
+        for line in lines:
+            padding = " " * (width - cell_len(line[i]))
+            line[i] = padding + line[i] if numeric else line[i] + padding
+    print("\n".join("  ".join(line).rstrip() for line in lines), flush=True)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, int):
+        return f"{value:,}"
+    return "-" if value is None else " ".join(printable(str(value)).split())
+
+
+def dollars(amount: Any) -> str:
+    return "unknown" if amount is None else f"${amount}"
+
+
+def pairs(option: str, given: list[str] | None) -> dict[str, str]:
+    found = {}
+    for pair in given or ():
+        name, equals, value = pair.partition("=")
+        if not name or not equals:
+            raise ConfigError(f"{option} takes NAME=VALUE, not {pair!r}.")
+        found[name] = value
+    return found
+
+
+def input_values(given: list[str] | None) -> dict[str, Any]:
+    return {name: typed_value(text) for name, text in pairs("--input", given).items()}

@@ -1,0 +1,105 @@
+"""The commands about rules: apply and probe."""
+
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fullstop.cli.output import Inputs, Json, dollars, input_values, say, show_json, table
+from fullstop.client import Client, segment
+from fullstop.errors import ConfigError, Problem
+from fullstop.files import read_document
+
+
+def apply(file: Path, as_json: Json = False) -> None:
+    """Create or update the rules in a YAML, JSON or TOML file. If one is wrong, none is stored."""
+    document = read_document(file)
+    rules = document.get("rules") if isinstance(document, dict) else None
+    if not isinstance(rules, dict) or not rules:
+        raise ConfigError(f"{file}: it needs a top-level `rules:` that maps each rule's id to its rule.")
+    if unknown := [name for name in document if name != "rules" and not name.startswith(("x-", "$"))]:
+        raise ConfigError(f"{file}: unknown field {unknown[0]!r}. Rules go under `rules:`.")
+    with Client() as client:
+        problems = []
+        for rule_id, rule in rules.items():
+            try:
+                client.request("PUT", f"/rules/{segment(rule_id)}", json=rule, params={"dry_run": True})
+            except (TypeError, ValueError) as error:
+                problems.append(
+                    f"{file}: rule {rule_id}: it holds a value that JSON cannot ({error}); quote it"
+                )
+            except Problem as problem:
+                if problem.status not in (404, 413, 422):
+                    raise
+                detail = "id: must be letters, digits, _ or -" if problem.status == 404 else problem.detail
+                problems.append(f"{file}: rule {rule_id}: {detail}")
+        if problems:
+            raise ConfigError("\n".join([*problems, "No rule was stored."]))
+        stored = [
+            client.request("PUT", f"/rules/{segment(rule_id)}", json=rule) for rule_id, rule in rules.items()
+        ]
+    if as_json:
+        return show_json({"items": stored})
+    table(
+        ["rule", "step", "model", "cap", "worst case"],
+        ([rule["id"], *_estimate(arm)] for rule in stored for arm in rule["arms"]),
+    )
+    for warning in dict.fromkeys(warning for rule in stored for warning in rule["warnings"]):
+        say(f"Warning: {warning}", err=True)
+
+
+def _estimate(arm: dict[str, Any]) -> list[Any]:
+    return [arm["step"], arm["model"], arm["max_tokens"], dollars(arm["worst_case_usd"])]
+
+
+def probe(
+    rule: str,
+    inputs: Inputs = None,
+    hard: Annotated[
+        bool, typer.Option("--hard", help="Send a built-in prompt that forces reasoning.")
+    ] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before spending.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Send every arm the rule's real prompt, and show how each fares. Exits 1 if any arm fails."""
+    path, body = f"/rules/{segment(rule)}/probe", {"inputs": input_values(inputs), "hard": hard}
+    with Client() as client:
+        estimate = client.request("POST", path, json=body | {"dry_run": True})
+        cost = estimate["worst_case_usd"]
+        price = "an unknown amount, since a model has no known price" if cost is None else f"up to ${cost}"
+        say(f"This makes {len(estimate['arms'])} paid calls and may cost {price}.", err=True)
+        if not yes and not (sys.stdin.isatty() and typer.confirm("Go on?", err=True)):
+            raise ConfigError("Nothing was sent. Pass --yes to go on without being asked.")
+        run = client.wait(client.request("POST", path, json=body)["run"]["id"], check=False)
+        calls = client.request("GET", "/usage/calls", params={"run": run.id, "limit": 1000})["items"][::-1]
+    for call in calls:
+        cap, used = call["max_tokens"], call["output_tokens"]
+        call["headroom"] = round(max(1 - used / cap, 0), 3) if cap and used is not None else None
+    if as_json:
+        error = run.error and run.error.message
+        show_json({"run_id": run.id, "worst_case_usd": cost, "items": calls, "error": error})
+    else:
+        header = ["step", "model", "outcome", "blocks", "output", "reasoning", "cap", "headroom", "cost"]
+        table(header, map(_probed, calls))
+        failures = run.error.arms or [{"message": run.error.message}] if run.error else []
+        for failure in failures:
+            say(f"\n{failure['message']}")
+        if (missed := len(estimate["arms"]) - len(calls)) > 0:
+            say(f"\n{missed} of the arms were not called.")
+    raise typer.Exit(1 if run.error else 0)
+
+
+def _probed(call: dict[str, Any]) -> list[Any]:
+    room = call["headroom"]
+    return [
+        *(
+            call["step"],
+            f"{call['provider']}/{call['model']}",
+            call["outcome"],
+            ",".join(call["blocks"]) or None,
+        ),
+        *(call["output_tokens"], call["reasoning_tokens"], call["max_tokens"]),
+        None if room is None else f"{room:.0%}{' thin' if room < 0.5 else ''}",
+        dollars(call["cost_usd"]),
+    ]

@@ -1,0 +1,79 @@
+"""`fullstop demo`: the real service on a simulated provider, in a data folder of its own."""
+
+import asyncio
+from decimal import Decimal
+from pathlib import Path
+
+from fullstop import clock, process
+from fullstop.cli.generate import show_run
+from fullstop.cli.ledger import show_rollup
+from fullstop.cli.output import say
+from fullstop.cli.processes import announce, with_own_key
+from fullstop.client import AsyncClient
+from fullstop.demo import history
+from fullstop.demo.provider import simulated_provider
+from fullstop.environment import data_dir, read_environment
+from fullstop.files import read_document
+from fullstop.plan import Plan
+from fullstop.providers import Price, Provider
+from fullstop.rule import Rule
+from fullstop.service import Service
+from fullstop.settings import load_settings
+from fullstop.store import rules
+
+_PRICES = {
+    "demo/writer": Price(input=Decimal(3), output=Decimal(15)),
+    "demo/thinker": Price(input=Decimal(5), output=Decimal(25)),
+    "demo/painter": Price(image=Decimal("0.04")),
+}
+
+
+async def run_demo(host: str, port: int | None, once: bool) -> None:
+    # Only these are taken from the user's settings, so no real database, queue or provider can be reached.
+    given = read_environment()
+    environment: dict[str, str] = {
+        name: given[name] for name in ("PORT", "FULLSTOP_API_KEY") if name in given
+    }
+    environment |= {"FULLSTOP_DATA_DIR": str(data_dir(given) / "demo"), "FULLSTOP_LOG_LEVEL": "critical"}
+    async with simulated_provider() as base_url:
+        provider = Provider(name="demo", env="DEMO", base_url=base_url, auth="optional", images="images")
+        settings = load_settings(with_own_key(environment)).model_copy(
+            update={"providers": {"demo": provider}, "prices": _PRICES, "demo": True}
+        )
+
+        async def ready(service: Service, url: str, stop: asyncio.Event) -> None:
+            await _prepare(service)
+            await _tour(url, settings.api_key.get_secret_value() if settings.api_key else "")
+            if once:
+                return stop.set()
+            say()
+            announce(settings, url, with_link="FULLSTOP_API_KEY" not in environment)
+            say(f"For the client commands: export FULLSTOP_URL={url} FULLSTOP_DATA_DIR={settings.data_dir}")
+            say("Press Ctrl-C to stop.")
+
+        address = (host, settings.port if port is None else port)
+        await process.serve(settings, address, has_worker=True, migrate=True, on_ready=ready)
+
+
+async def _prepare(service: Service) -> None:
+    plans = {}
+    for rule_id, document in read_document(Path(__file__).parent / "rules.yaml")["rules"].items():
+        rule = Rule.model_validate(document)
+        plans[rule_id] = Plan(rule_id, rule, service.settings)
+        await service.database.write(rules.put, rule, plans[rule_id], clock.new_id())
+    await service.database.write(history.write, plans)
+
+
+async def _tour(url: str, api_key: str) -> None:
+    say("This demo uses a simulated provider. No key is needed and nothing is paid for.")
+    since = clock.rfc3339(clock.now())
+    async with AsyncClient(url, api_key) as client:
+        for rule_id, title in (
+            ("daily-post", "A run that succeeds: a caption, then its picture"),
+            ("tight-cap", "A run that is cut off, although the provider answered HTTP 200"),
+        ):
+            say(f"\n== {title}")
+            show_run(await client.request("POST", f"/rules/{rule_id}/generate", wait=30))
+        say("\n== The ledger of those two runs")
+        found = await client.request("GET", "/usage/rollups", params={"by": "rule,tag", "since": since})
+        show_rollup(["rule", "tag"], found, "UTC")

@@ -1,0 +1,167 @@
+"""Every error Fullstop raises on purpose.
+
+FullstopError
+    ConfigError          a setting or file is wrong
+    UnreachableError     the client got no answer
+    WaitTimeoutError     the client stopped waiting
+    Problem              a request was refused; nothing was paid for
+    GenerationError      a run failed; one subclass per `error.code`
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+
+class FullstopError(Exception):
+    """The root of Fullstop's errors."""
+
+
+class ConfigError(FullstopError):
+    """A setting or file is wrong. The message names it and the fix."""
+
+
+class UnreachableError(FullstopError):
+    """The client got no answer from the API."""
+
+
+class WaitTimeoutError(FullstopError, TimeoutError):
+    """The client stopped waiting. The run goes on, and `run_id` finds it again."""
+
+    def __init__(self, run_id: str) -> None:
+        super().__init__(f"Run {run_id} has not ended yet.")
+        self.run_id = run_id
+
+
+class Problem(FullstopError):
+    """A refused request, sent over HTTP as an RFC 9457 problem document."""
+
+    def __init__(self, status: int, code: str, detail: str, /, **extra: Any) -> None:
+        super().__init__(detail)
+        self.status = status
+        self.code = code
+        self.detail = detail
+        self.extra = extra
+
+    def document(self) -> dict[str, Any]:
+        head = {"type": "about:blank", "title": self.code.replace("_", " ").capitalize()}
+        return head | {"status": self.status, "code": self.code, "detail": self.detail} | self.extra
+
+
+def invalid(field: str, message: str, code: str = "invalid") -> Problem:
+    return Problem(422, code, f"{field}: {message}", errors=[{"field": field, "message": message}])
+
+
+def invalid_fields(errors: Iterable[Mapping[str, Any]]) -> Problem:
+    """Word pydantic's errors. The offending values are left out, since they can be keys."""
+    listed = [
+        {
+            # Parts in angle brackets are the tags of unions, which users never type.
+            "field": ".".join(str(part) for part in error["loc"] if not str(part).startswith("<")) or "body",
+            "message": "unknown field; check its spelling"
+            if error["type"] == "extra_forbidden"
+            else error["msg"].removeprefix("Value error, "),
+        }
+        for error in errors
+    ][:20]
+    return Problem(422, "invalid", "; ".join(f"{e['field']}: {e['message']}" for e in listed), errors=listed)
+
+
+class GenerationError(FullstopError):
+    """A run failed. `error` is the run's error object, and its main fields are attributes."""
+
+    code: ClassVar[str] = "internal"
+
+    def __init__(self, message: str, **fields: Any) -> None:
+        super().__init__(message)
+        self.step: str | None = fields.get("step")
+        self.provider: str | None = fields.get("provider")
+        self.model: str | None = fields.get("model")
+        self.finish_reason: str | None = fields.get("finish_reason")
+        self.max_tokens: int | None = fields.get("max_tokens")
+        self.output_tokens: int | None = fields.get("output_tokens")
+        self.reasoning_tokens: int | None = fields.get("reasoning_tokens")
+        self.run_id: str | None = fields.get("run_id")
+        self.error = {"code": self.code, "message": message} | fields
+
+    @staticmethod
+    def of(code: str, message: str, **fields: Any) -> "GenerationError":
+        kinds = {kind.code: kind for kind in GenerationError.__subclasses__()}
+        return kinds.get(code, GenerationError)(message, **fields)
+
+
+class TruncatedError(GenerationError):
+    """The cap or the context window cut the answer off. The call was billed."""
+
+    code = "truncated"
+
+
+class EmptyError(GenerationError):
+    """The model sent no text, or no image. The call was billed."""
+
+    code = "empty"
+
+
+class RefusedError(GenerationError):
+    """The model or a content filter refused."""
+
+    code = "refused"
+
+
+class InvalidError(GenerationError):
+    """The answer is not JSON, or breaks the step's schema. The call was billed."""
+
+    code = "invalid"
+
+
+class RateLimitedError(GenerationError):
+    """The provider kept answering 429."""
+
+    code = "rate_limited"
+
+
+class ProviderError(GenerationError):
+    """The provider could not be reached, or answered with an error."""
+
+    code = "error"
+
+
+class CallTimeoutError(GenerationError):
+    """No whole answer came within the step's time. The call may have been billed."""
+
+    code = "timeout"
+
+
+class UnknownOutcomeError(GenerationError):
+    """The request was sent and its end is not known. The call may have been billed."""
+
+    code = "unknown"
+
+
+class RunInterruptedError(GenerationError):
+    """The run's worker died or was shut down."""
+
+    code = "interrupted"
+
+
+class RunCancelledError(GenerationError):
+    """The run was cancelled."""
+
+    code = "cancelled"
+
+
+class DailyCapError(GenerationError):
+    """The rule had used its runs for the day. No call was made."""
+
+    code = "daily_cap"
+
+
+class DailyBudgetError(GenerationError):
+    """A call's worst case did not fit the day's budget, so it was not made."""
+
+    code = "daily_budget"
+
+
+class TemplateError(GenerationError):
+    """A step's template could not be rendered, so its call was not made."""
+
+    code = "template"

@@ -1,0 +1,31 @@
+"""JSON as it is stored: text, in which NUL is an escape that every database accepts."""
+
+import hashlib
+import json
+from typing import Any
+
+dumps = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+
+
+def digest(value: Any) -> str:
+    """The same for equal JSON values, whatever the order of their keys."""
+    return hashlib.sha256(_canonical(value).encode()).hexdigest()[:32]
+
+
+def whole_characters(text: str) -> str:
+    """Rejoin surrogate pairs that a stream split, and replace lone halves, which no encoding can hold."""
+    return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def typed_value(text: str) -> Any:
+    """What a user typed: JSON if it reads as JSON, and otherwise text.
+
+    `1.10` and `1e5` stay text, since as numbers they would reach the prompt spelled another way.
+    """
+    try:
+        value = json.loads(text)
+        spelled = json.dumps(value, allow_nan=False)
+    except (ValueError, RecursionError):
+        return text
+    return text if isinstance(value, int | float) and spelled != text else value

@@ -1,0 +1,175 @@
+"""Rollups: sums of usage rows by any mix of dimensions.
+
+Whole quarter hours come from the smallest cube that has the dimensions asked for. The odd minutes at either
+end, and the mixes of labels that no cube keeps, come from the rows themselves.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+from operator import add
+from typing import Any
+
+from fullstop import clock
+from fullstop.errors import invalid
+from fullstop.ledger import periods
+from fullstop.ledger.deltas import CUBES, DIMENSIONS, MEASURES
+from fullstop.ledger.usage import CallFilter, tag
+from fullstop.rule import LABEL_NAME
+from fullstop.store.pages import Where, label_sql
+from fullstop.store.tx import Row, Tx
+
+_COLUMNS = {name.removesuffix("_id"): (name,) for name in DIMENSIONS} | {"tag": ("step", "outcome")}
+_OF_ROWS = {
+    "calls": "1",
+    "wasted_cost": "CASE WHEN outcome <> 'ok' THEN cost END",
+    "unpriced_calls": "CASE WHEN cost IS NULL THEN 1 END",
+}
+_QUARTER = periods.QUARTER * clock.SECOND
+# A cell is the start of its day or hour, its columns' values, and its measures.
+Cells = Iterator[tuple[Any, ...]]
+
+
+@dataclass
+class Question:
+    by: list[str]
+    wanted: CallFilter = field(default_factory=CallFilter)
+    timezone: str = "UTC"
+
+    def __post_init__(self) -> None:
+        self.by = list(dict.fromkeys(self.by))
+        for name in self.by:
+            is_label = name.startswith("label.") and re.fullmatch(LABEL_NAME, name.removeprefix("label."))
+            if not is_label and name not in (*_COLUMNS, "day", "hour"):
+                known = ", ".join((*_COLUMNS, "day", "hour", "label.NAME"))
+                raise invalid("by", f"{name[:80]!r} is not one of {known}")
+        if len(self.by) > 16:
+            raise invalid("by", "at most 16 fields")
+        self.unit = "hour" if "hour" in self.by else "day" if "day" in self.by else None
+        self.columns = list(dict.fromkeys(c for name in self.by for c in _COLUMNS.get(name, ())))
+        self.labels = [name.removeprefix("label.") for name in self.by if name.startswith("label.")]
+
+
+def names_in(by: str) -> list[str]:
+    return [name.strip() for name in by.split(",") if name.strip()]
+
+
+def rollup(tx: Tx, question: Question) -> tuple[list[Row], Row]:
+    """The items and their total, with money in ticks. Fold first, or the last second's calls are missed."""
+    sums: dict[tuple[Any, ...], Any] = {}
+    width = len(MEASURES)
+    for cell in _cells(tx, question):
+        key, values = cell[:-width], cell[-width:]
+        sums[key] = tuple(map(add, sums[key], values)) if key in sums else values
+    names = [*question.columns, *(f"label.{name}" for name in question.labels)]
+    times: dict[int, Row] = {}
+    items = []
+    for (slot, *found), values in sums.items():
+        if values[0]:
+            if slot not in times:
+                moment = slot * clock.SECOND
+                hour = f"{clock.to_datetime(moment):%Y-%m-%dT%H:%M:%SZ}"
+                times[slot] = {"day": clock.day_of(moment, question.timezone), "hour": hour}
+            known = dict(zip(names, found, strict=True), **times[slot])
+            known["rule"] = known.get("rule_id")
+            if "tag" in question.by:
+                known["tag"] = tag(known)
+            items.append(
+                {name: known[name] for name in question.by} | dict(zip(MEASURES, values, strict=True))
+            )
+    when = question.unit or "cost"
+    items.sort(key=lambda item: (item[when], item["cost"], item["calls"]), reverse=True)
+    return items, {name: sum(item[name] for item in items) for name in MEASURES}
+
+
+def _cells(tx: Tx, question: Question) -> Cells:
+    first, last = tx.run(
+        "SELECT min(period), max(period) FROM rollups WHERE cube = 'total' AND period >= :days",
+        days=periods.period(periods.DAY, 0),
+    ).one()
+    if first is None:
+        return iter(())
+    wanted = question.wanted
+    since = max(periods.start_of(first) * clock.SECOND, wanted.since or 0)
+    until = (periods.start_of(last) + periods.DAY) * clock.SECOND
+    until = until if wanted.until is None else min(until, wanted.until)
+    start, end = since + -since % _QUARTER, until - until % _QUARTER
+    cube = _cube(question)
+    if cube is None or start >= end:
+        return _from_rows(tx, question, since, until)
+    return chain(
+        _from_rows(tx, question, since, start),
+        _from_cubes(tx, question, cube, start // clock.SECOND, end // clock.SECOND),
+        _from_rows(tx, question, end, until),
+    )
+
+
+def _cube(question: Question) -> str | None:
+    needed = {*question.columns, *question.wanted.dimensions()}
+    labels = {*question.labels, *question.wanted.labels}
+    if question.wanted.run or len(labels) > 1 or (labels and needed):
+        return None
+    return (
+        f"label.{labels.pop()}" if labels else next(cube for cube, kept in CUBES.items() if needed <= {*kept})
+    )
+
+
+def _from_cubes(tx: Tx, question: Question, cube: str, start: int, end: int) -> Cells:
+    pairs = [
+        (period, slot)
+        for slot, slot_end in periods.slots(start, end, question.unit, question.timezone)
+        for period in periods.cover(max(slot, start), min(slot_end, end))
+    ]
+    params = {
+        "periods": [period for period, _ in pairs],
+        "slots": [slot for _, slot in pairs],
+        "pairs": pairs,
+    }
+    asked = (
+        "unnest(CAST(:periods AS BIGINT[]), CAST(:slots AS BIGINT[])) AS asked(wanted, slot)"
+        if tx.postgres
+        else "(SELECT json_extract(value, '$[0]') AS wanted, json_extract(value, '$[1]') AS slot"
+        " FROM json_each(:pairs) LIMIT -1) AS asked"
+    )
+
+    def read(cube: str, columns: list[str], label: str | None) -> list[tuple[Any, ...]]:
+        where = Where().add("cube = ?", cube).add("period = wanted").add("label = ?", label)
+        for column, value in question.wanted.dimensions().items():
+            where.add(f"{column} = ?", value)
+        groups = ", ".join(["slot" if question.unit else "0 * period", *columns])
+        sums = ", ".join(f"CAST(sum({name}) AS BIGINT)" for name in MEASURES)
+        sql = f"SELECT {groups}, {sums} FROM {asked} CROSS JOIN rollups WHERE {where} GROUP BY {groups}"
+        return [tuple(row) for row in tx.run(sql, **params, **where.params)]
+
+    label = next(iter(question.wanted.labels.values()), None)
+    cells = read(cube, ["label"] if question.labels else question.columns, label)
+    yield from cells
+    if question.labels and label is None:
+        # The calls without this label are what the labelled ones leave of the total.
+        yield from ((slot, None, *values) for slot, *values in read("total", [], None))
+        yield from ((slot, None, *(-value for value in values)) for slot, _, *values in cells)
+
+
+def _from_rows(tx: Tx, question: Question, since: int, until: int) -> Cells:
+    if since >= until:
+        return
+    where = question.wanted.where(tx).add("id >= ?", clock.first_id_at(since))
+    where.add("id < ?", clock.first_id_at(until))
+    # Grouping by the labels' whole text reads them once per group, not once per row.
+    columns = [f"created_at / {_QUARTER}" if question.unit else "0 * created_at", *question.columns]
+    inner = ", ".join([*columns, *(["labels"] if question.labels else [])])
+    sums = ", ".join(f"coalesce(sum({_OF_ROWS.get(name, name)}), 0) AS {name}" for name in MEASURES)
+    groups = ", ".join(["quarter", *question.columns, *(label_sql(tx, name) for name in question.labels)])
+    rows = tx.run(
+        f"SELECT {groups}, {', '.join(f'CAST(sum({name}) AS BIGINT)' for name in MEASURES)} FROM"
+        f" (SELECT {inner.replace(columns[0], columns[0] + ' AS quarter')}, {sums} FROM calls WHERE {where}"
+        f" GROUP BY {inner}) AS sums GROUP BY {groups}",
+        **where.params,
+    )
+    slots: dict[int, int] = {}
+    for quarter, *rest in rows:
+        if quarter not in slots:
+            start = quarter * periods.QUARTER
+            slots[quarter] = next(periods.slots(start, start + 1, question.unit, question.timezone))[0]
+        yield slots[quarter], *rest

@@ -1,0 +1,23 @@
+"""Money, stored as whole ticks so that sums are exact on every database."""
+
+import math
+from decimal import Decimal
+
+TICKS_PER_USD = 10**10
+
+
+def ticks(amount: Decimal | float) -> int:
+    """Rounds up, so that a tiny cost never becomes a false zero."""
+    return math.ceil(Decimal(str(amount)) * TICKS_PER_USD)
+
+
+def usd(amount: int | None) -> str | None:
+    if amount is None:
+        return None
+    whole, fraction = divmod(amount, TICKS_PER_USD)
+    return f"{whole}.{fraction:010d}".rstrip("0").rstrip(".")
+
+
+def total_usd(known: int, unpriced_calls: int) -> str | None:
+    """A sum of costs, or None when all that could be said is a false zero."""
+    return None if unpriced_calls and not known else usd(known)

@@ -1,0 +1,81 @@
+"""A server process: the API, a worker or both, the sweep beside them, and an orderly end."""
+
+import asyncio
+import gc
+import resource
+import signal
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import AsyncExitStack, suppress
+from pkgutil import resolve_name
+from typing import Any, TypeVar
+
+import uvloop
+from genai_prices.data_snapshot import get_snapshot
+
+from fullstop import logs
+from fullstop.service import Service
+from fullstop.settings import Settings
+from fullstop.sweep import Sweep
+
+T = TypeVar("T")
+Address = tuple[str, int]
+
+
+def run(main: Coroutine[Any, Any, T]) -> T:
+    return uvloop.run(main)
+
+
+async def serve(
+    settings: Settings,
+    address: Address | None,
+    has_worker: bool,
+    migrate: bool = False,
+    on_ready: Callable[[Service, str, asyncio.Event], Awaitable[None]] | None = None,
+) -> None:
+    """The first SIGTERM or SIGINT drains the worker while the API still answers. The second hurries it."""
+    logs.configure(settings.log_level)
+    _allow_many_sockets()
+    stop, hurry = asyncio.Event(), asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(
+            number, lambda: (hurry if stop.is_set() else stop).set()
+        )
+    service = Service(settings, has_worker)
+    async with AsyncExitStack() as stack:
+        stack.push_async_callback(service.close)
+        await service.start(migrate)
+        get_snapshot()  # Loading the price list would otherwise stall the first job.
+        url = ""
+        if address:
+            url = await stack.enter_async_context(
+                resolve_name("fullstop.api.server:listening")(service, *address)
+            )
+        await stack.enter_async_context(Sweep(service).running())
+        if has_worker:
+            await stack.enter_async_context(
+                resolve_name("fullstop.worker.worker:Worker")(service).working(hurry)
+            )
+        # Jobs make few cycles, and with thousands in flight the default pace of collection dominates.
+        gc.freeze()
+        gc.set_threshold(20_000, 10, 10)
+        if on_ready:
+            await on_ready(service, url, stop)
+        await stop.wait()
+
+
+async def once(settings: Settings, work: Callable[[Service], Awaitable[T]], migrate: bool = False) -> T:
+    """Do one piece of work against the database, with no server around it."""
+    service = Service(settings)
+    try:
+        await service.start(migrate)
+        return await work(service)
+    finally:
+        await service.close()
+
+
+def _allow_many_sockets() -> None:
+    """Each call in flight holds a socket, and the usual soft limit is 1,024 or less."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        wanted = 65_536 if hard == resource.RLIM_INFINITY else hard
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -1,0 +1,61 @@
+"""The queue only carries the work: a job names a marker, and SQL says whether there is anything to do."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+
+def job_id(rule_id: str, key: str | None, probe: bool = False) -> str:
+    """RQ allows only letters, digits, `_` and `-` in an id, so a key is hashed."""
+    if probe:
+        return f"probe-{rule_id}"
+    if not key:
+        return f"generate-{rule_id}"
+    return "keyed-" + hashlib.sha256(f"{rule_id}:{key}".encode()).hexdigest()[:32]
+
+
+@dataclass(slots=True)
+class Job:
+    id: str
+    rule_id: str
+    key: str
+    enqueued_at: int
+
+    @classmethod
+    def of(cls, row: Mapping[str, Any], enqueued_at: int) -> "Job":
+        return cls(row["job_id"], row["rule_id"], row["key"], enqueued_at)
+
+
+@dataclass(slots=True)
+class Delivery:
+    """A job as one worker took it. The token tells it from a later job with the same id."""
+
+    job_id: str
+    token: str
+    run_id: str | None = None
+    error: BaseException | None = None
+
+
+class Queue(Protocol):
+    async def enqueue(self, jobs: Sequence[Job]) -> None:
+        """Never fails and never waits long. The sweep makes up for what did not arrive."""
+
+    async def oldest(self) -> int | None:
+        """When the job at the head was enqueued: now if there is none, None if the queue cannot say."""
+
+    async def take(self, count: int) -> list[Delivery]:
+        """Up to `count` jobs, waiting a moment if there is none."""
+
+    def finish(self, delivery: Delivery) -> None:
+        """Record a job's end, and tell the listeners of its run."""
+
+    async def attend(self) -> None:
+        """Keep this process known to the queue as a worker, until cancelled."""
+
+    async def listen(self, on_end: Callable[[str], None]) -> None:
+        """Report the ids of runs as they end, until cancelled. Some may be missed."""
+
+    async def is_up(self) -> bool: ...
+
+    async def close(self) -> None: ...

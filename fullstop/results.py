@@ -1,0 +1,237 @@
+"""What the API answers, as types: the client's results and the OpenAPI document's schemas."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal
+from typing import Any, Generic, Literal, TypeVar
+
+from fullstop.errors import GenerationError
+
+T = TypeVar("T")
+RunStatus = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+Outcome = Literal[
+    "pending", "unknown", "timeout", "rate_limited", "error", "refused", "truncated", "empty", "invalid", "ok"
+]
+
+
+@dataclass
+class Page(Generic[T]):
+    items: list[T]
+    next: str | None
+
+
+@dataclass
+class ProblemDocument:
+    type: str
+    title: str
+    status: int
+    code: str
+    detail: str
+    errors: list[dict[str, str]] | None = None
+    run_id: str | None = None
+
+
+@dataclass
+class RunError:
+    code: str
+    message: str
+    step: str | None = None
+    provider: str | None = None
+    model: str | None = None
+    finish_reason: str | None = None
+    max_tokens: int | None = None
+    output_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    blocks: list[str] | None = None
+    category: str | None = None
+    explanation: str | None = None
+    out_of_credit: bool = False
+    arms: list[dict[str, Any]] | None = None
+
+
+@dataclass
+class Run:
+    id: str
+    rule_id: str
+    rule_version: str
+    key: str | None
+    labels: dict[str, str]
+    job_id: str
+    batch_id: str | None
+    probe: bool
+    resumed_from: str | None
+    resumed_as: str | None
+    status: RunStatus
+    inputs: dict[str, Any]
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+    outputs: dict[str, Any]
+    cost_usd: Decimal | None
+    unpriced_calls: int
+    pruned: bool
+    error: RunError | None
+    created: bool | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.finished_at is not None
+
+    def raise_for_error(self) -> "Run":
+        if self.error:
+            fields = dict(vars(self.error))
+            raise GenerationError.of(fields.pop("code"), fields.pop("message"), run_id=self.id, **fields)
+        return self
+
+
+@dataclass
+class Status:
+    rule_id: str
+    generating_at: datetime | None
+    run: Run | None
+
+
+@dataclass
+class Call:
+    id: str
+    run_id: str
+    rule_id: str
+    key: str | None
+    labels: dict[str, str]
+    step: str
+    tag: str
+    outcome: Outcome
+    provider: str
+    model: str
+    finish_reason: str | None
+    max_tokens: int | None
+    input_tokens: int | None
+    cached_tokens: int | None
+    output_tokens: int | None
+    reasoning_tokens: int | None
+    cost_usd: Decimal | None
+    latency_ms: int | None
+    request_id: str | None
+    created_at: datetime
+    blocks: list[str]
+    message: str | None
+    rejected_text: str | None
+
+
+@dataclass
+class Sums:
+    calls: int
+    input_tokens: int
+    output_tokens: int
+    reasoning_tokens: int
+    cost_usd: Decimal | None
+    wasted_cost_usd: Decimal | None
+    unpriced_calls: int
+
+
+@dataclass
+class RollupItem(Sums):
+    """Only the fields named in `by` are sent. A label comes as `label.NAME`, and in `labels` in the client."""
+
+    rule: str | None = None
+    step: str | None = None
+    tag: str | None = None
+    outcome: str | None = None
+    provider: str | None = None
+    model: str | None = None
+    day: str | None = None
+    hour: datetime | None = None
+    labels: dict[str, str | None] | None = None
+
+
+@dataclass
+class Rollup:
+    items: list[RollupItem]
+    total: Sums
+
+
+@dataclass
+class Headroom:
+    rule: str
+    step: str
+    provider: str
+    model: str
+    calls: int
+    max_tokens: int
+    peak_output_tokens: int
+    headroom: float
+    reasoning_share: float
+    suggested_max_tokens: int
+    verdict: Literal["truncating", "thin", "safe"]
+
+
+@dataclass
+class Ranking:
+    rule: str
+    step: str
+    provider: str
+    model: str
+    calls: int
+    shares: dict[str, float]
+    mean_latency_ms: int
+    cost_usd: Decimal | None
+    cost_per_ok_usd: Decimal | None
+    unpriced_calls: int
+    useless: bool
+
+
+@dataclass
+class Batch:
+    id: str
+    rule_id: str
+    status: Literal["running", "paused", "finished"]
+    paused_reason: str | None
+    total: int
+    counts: dict[str, int]
+    cost_usd: Decimal | None
+    unpriced_calls: int
+    created_at: datetime
+    not_resumed: ProblemDocument | None = None
+
+
+@dataclass
+class BatchAdmission:
+    batch_id: str
+    items: list[Run | ProblemDocument]
+
+
+@dataclass
+class ArmEstimate:
+    step: str
+    model: str
+    max_tokens: int | None
+    worst_case_usd: Decimal | None
+
+
+@dataclass
+class ProbeAdmission:
+    arms: list[ArmEstimate]
+    worst_case_usd: Decimal | None
+    run: Run | None
+
+
+@dataclass
+class StoredRule:
+    id: str
+    inputs: dict[str, Any]
+    daily_cap: int | None
+    daily_budget_usd: Decimal | None
+    timezone: str
+    schedule: str | None
+    paused: bool
+    webhook: str | None
+    reuse_seconds: int
+    steps: list[dict[str, Any]]
+    version: str
+    updated_at: datetime
+    next_run_at: datetime | None
+    last_tick: dict[str, Any] | None
+    skipped_ticks: int
+    input_names: list[str]
+    arms: list[ArmEstimate]
+    warnings: list[str]

@@ -1,0 +1,45 @@
+"""Workers' leases, by the database's clock, and the runs of workers that lost theirs."""
+
+from fullstop import clock
+from fullstop.errors import RunInterruptedError
+from fullstop.store.books import Books
+from fullstop.store.tx import Tx
+
+ORPHANS = (
+    "SELECT run_id, worker_id FROM markers WHERE state = 'running'"
+    " AND worker_id NOT IN (SELECT id FROM workers WHERE lease_until > DATABASE_NOW)"
+)
+LOST_WORKER = (
+    "The worker stopped while this run was live. Nothing was sent again. A call in flight may have been"
+    " billed; resume the run to go on from its last finished step."
+)
+
+
+def renew(tx: Tx, worker_id: str, concurrency: int, seconds: float) -> None:
+    tx.run(
+        "INSERT INTO workers (id, concurrency, lease_until) VALUES (:id, :concurrency, DATABASE_NOW + :lease)"
+        " ON CONFLICT (id) DO UPDATE SET lease_until = excluded.lease_until, concurrency = excluded.concurrency",
+        id=worker_id,
+        concurrency=concurrency,
+        lease=int(seconds * clock.SECOND),
+    )
+
+
+def release(tx: Tx, worker_id: str) -> None:
+    tx.delete("workers", [{"id": worker_id}])
+
+
+def concurrencies(tx: Tx) -> list[int]:
+    """One number per live worker."""
+    return tx.column("SELECT concurrency FROM workers WHERE lease_until > DATABASE_NOW")
+
+
+def expire(tx: Tx) -> list[str]:
+    """Fail the runs whose worker's lease ran out, and give their ids."""
+    books = Books(tx)
+    runs = books.lock_runs(tx.column(f"{ORPHANS} LIMIT 1000"))
+    # Asked again under the locks, since a run may have changed hands in between.
+    lost = [runs[run_id] for run_id in tx.column(f"{ORPHANS} AND run_id = ANY(:ids)", ids=list(runs))]
+    books.abandon(lost, "failed", RunInterruptedError(LOST_WORKER).error)
+    books.close()
+    return [run["id"] for run in lost]

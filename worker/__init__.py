@@ -1,0 +1,18 @@
+"""The worker: it takes jobs, makes their calls and records what came of them."""
+
+
+def generate(rule_id: str, key: str | None = None) -> None:
+    """The job as RQ knows it. A stock `rq worker --serializer json fullstop` runs it, one at a time."""
+    import rq
+
+    from fullstop import process
+    from fullstop.queue import job_id
+    from fullstop.settings import load_settings
+
+    from .worker import work_one
+
+    job = rq.get_current_job()
+    is_probe = job is not None and job.id == job_id(rule_id, key, probe=True)
+    process.run(
+        process.once(load_settings(), lambda service: work_one(service, job_id(rule_id, key, is_probe)))
+    )

@@ -1,0 +1,96 @@
+"""A failed call in words: what happened, with the numbers, and what to change."""
+
+import re
+
+from fullstop.plan import ArmPlan
+from fullstop.store.tx import Row
+
+from .guard import Verdict
+
+_CAP_NAMES = r"max_?(output_?|completion_?|new_)?tokens|output tokens|completion tokens"
+_WRONG_CAP_NAME = re.compile(
+    r"(unsupported|unknown|unrecognized|extra).*max_(completion_)?tokens|max_\w*tokens.*(not supported|not permitted)"
+)
+_TOO_MUCH = r"too large|exceed|maximum"
+_CAP_TOO_LARGE = re.compile(
+    rf"({_CAP_NAMES}).*(>|at most|less than|range|limit|{_TOO_MUCH})|({_TOO_MUCH}).*({_CAP_NAMES})"
+)
+
+
+def explain(verdict: Verdict, arm: ArmPlan, call: Row, status: int | None) -> str:
+    """`verdict.reason` must already be redacted."""
+    reason = verdict.reason.rstrip(".")
+    http = f"HTTP {status}: " if status and status >= 300 else ""
+    match verdict.outcome:
+        case "truncated":
+            what, fix = "the answer was cut off", _for_truncated(call)
+        case "empty":
+            what, fix = f"the answer was empty: it had {reason}", _for_empty(call)
+        case "refused":
+            category = f" ({call['category']})" if call["category"] else ""
+            what = f"the model refused{category}{': ' if reason else ''}{reason}"
+            fix = "Change the prompt, or add another model to the chain."
+        case "invalid":
+            what, fix = reason, "Describe the shape in the prompt, loosen the schema or use a stronger model."
+        case "rate_limited":
+            what = f"rate limited. {http}{reason}"
+            fix = (
+                f"Set requests_per_minute for {arm.provider.name} in fullstop.toml, or add a fallback model."
+            )
+        case "timeout":
+            what, fix = reason, "It may have been billed, so it was not sent again. Raise timeout_seconds."
+        case "unknown":
+            what = f"the request was sent and its end is not known: {reason}"
+            fix = "It may have been billed, so it was not sent again."
+        case _:
+            what, fix = f"{http}{reason}", _for_error(verdict, arm, call, status)
+    return f"Step {call['step']} on {arm.model}: {what}. {_numbers(call)} {fix}".strip()
+
+
+def _numbers(call: Row) -> str:
+    def count(name: str) -> str:
+        return "unreported" if call[name] is None else str(call[name])
+
+    cap = f" of a cap of {call['max_tokens']}" if call["max_tokens"] else ""
+    return (
+        f"Finish reason: {call['finish_reason'] or 'none'}; blocks: {', '.join(call['blocks']) or 'none'};"
+        f" output tokens: {count('output_tokens')}{cap}; reasoning tokens: {count('reasoning_tokens')}."
+    )
+
+
+def _thought(call: Row) -> bool:
+    return bool(call["reasoning_tokens"]) or any(
+        "think" in b or b in ("reasoning", "thought") for b in call["blocks"]
+    )
+
+
+def _for_truncated(call: Row) -> str:
+    if (call["finish_reason"] or "").lower() in ("model_context_window_exceeded", "model_length"):
+        return "The context window is full: shorten the prompt or use a model with a larger one."
+    larger = f"Raise max_tokens (try {max(4 * (call['max_tokens'] or 0), 1024)})"
+    return f"Reasoning counts against the cap. {larger}, or lower effort." if _thought(call) else f"{larger}."
+
+
+def _for_empty(call: Row) -> str:
+    if _thought(call):
+        return "The model reasoned and then gave nothing. Raise max_tokens, or lower effort."
+    if "image_url" in call["blocks"]:
+        return "The provider sent only a link, which Fullstop never fetches. Ask for base64 through `params`."
+    return "Check that the model makes this kind of output, reword the prompt, or add a fallback model."
+
+
+def _for_error(verdict: Verdict, arm: ArmPlan, call: Row, status: int | None) -> str:
+    provider, reason = arm.provider, verdict.reason.lower()
+    if verdict.out_of_credit:
+        return f"The {provider.name} account is out of credit or quota. Waiting a moment will not help."
+    if status is None:
+        return f"Check {provider.env}_BASE_URL and the network."
+    if status in (401, 403) or "api key" in reason:
+        return f"Check {'the Google credentials' if provider.auth == 'google' else provider.key_variable}."
+    if status >= 400 and _WRONG_CAP_NAME.search(reason):
+        return f"Set cap_parameter for {provider.name} in fullstop.toml."
+    if status >= 400 and _CAP_TOO_LARGE.search(reason):
+        return f"The cap of {call['max_tokens']} is too large here. Set max_tokens on this arm ({arm.field}) lower."
+    if status == 404 or 300 <= status < 400:
+        return f"Check the model's name and {provider.env}_BASE_URL."
+    return "Add a fallback model to the chain if this keeps happening."

@@ -1,0 +1,174 @@
+"""Sending a request and collecting its response. It never retries and never follows a redirect."""
+
+import asyncio
+import json
+import math
+import time
+from collections.abc import Callable
+from contextlib import aclosing, suppress
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import aiohttp
+import httpx
+from httpx_aiohttp import HttpxAiohttpClient
+from pydantic_core import to_json
+
+from fullstop import jsontext, limits
+from fullstop.plan import ArmPlan, Prompt
+
+from . import wires
+from .completion import Completion
+from .google_tokens import GoogleTokens
+from .wires.reading import Events, Malformed, read_fault
+
+# Only connecting has its own limit. The step's time is one total deadline, which no byte extends.
+_TIMEOUT = {"timeout": httpx.Timeout(None, connect=10).as_dict()}
+# A connection that the server is just closing makes a call `unknown`, so idle ones are dropped early.
+_LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=2)
+_HEADERS = {"content-type": "application/json", "accept-encoding": "identity", "user-agent": "fullstop"}
+_ID_HEADERS = (
+    *("x-request-id", "request-id", "x-generation-id"),
+    *("mistral-correlation-id", "x-ds-trace-id", "apim-request-id"),
+)
+_READ_ON_A_THREAD = 2**20
+
+
+class Transport:
+    def __init__(self) -> None:
+        # Passing `transport=` to a plain client would drop HTTPS_PROXY. This client keeps it.
+        self._client = HttpxAiohttpClient(limits=_LIMITS)
+        self._google = GoogleTokens()
+
+    async def prepare(self, arm: ArmPlan, prompt: Prompt, cap: int | None) -> "Exchange":
+        """Build the request. Whatever is wrong with it is raised here, before its usage row is opened."""
+        wire, provider = wires.named(arm.wire), arm.provider
+        path, body, headers = wire.build(arm, prompt, cap)
+        url, content = provider.url(path), to_json(wires.merged(body, arm.spec.params))
+        await self._google.token(arm)
+
+        async def request(completion: Completion) -> httpx.Request:
+            # Asked for again now, since a token can expire while the call waits for its turn.
+            completion.token = await self._google.token(arm)
+            sent = _HEADERS | headers | provider.request_headers(completion.token)
+            return httpx.Request("POST", url, headers=sent, content=content, extensions=_TIMEOUT)
+
+        return Exchange(self._client, wire, request)
+
+    async def close(self) -> None:
+        await self._client.aclose()
+
+
+class Exchange:
+    """Fills a Completion. After `send`, however that ended, `read` makes the most of what arrived."""
+
+    def __init__(self, client: httpx.AsyncClient, wire: wires.Wire, request: Callable[..., Any]) -> None:
+        self.completion = Completion()
+        self.started = False
+        self._client, self._wire, self._request = client, wire, request
+        self._chunks: list[bytes] = []
+        self._events: Events | None = None
+
+    async def send(self) -> None:
+        completion, host = self.completion, "the provider"
+        try:
+            request = await self._request(completion)
+            host, self.started = request.url.netloc.decode(), True
+            async with aclosing(await self._client.send(request, stream=True)) as response:
+                await self._collect(response)
+        except Exception as error:
+            # httpx.ConnectError is also raised when the server read the whole request and hung up.
+            cause = error.__cause__ or error
+            if not self.started or isinstance(
+                cause, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError
+            ):
+                why = getattr(cause, "strerror", None) or type(cause).__name__
+                completion.break_off("unsent", f"no connection to {host} ({why})")
+            else:
+                completion.break_off("lost", f"the connection to {host} broke ({type(cause).__name__})")
+
+    async def _collect(self, response: httpx.Response) -> None:
+        completion, headers = self.completion, dict(response.headers.multi_items())
+        completion.status = response.status_code
+        completion.request_id = next((headers[name] for name in _ID_HEADERS if name in headers), None)
+        completion.retry_after = _retry_after(headers)
+        size = 0
+        async for chunk in response.aiter_bytes():
+            if (size := size + len(chunk)) > limits.RESPONSE_BYTES:
+                self._chunks.clear()
+                return completion.break_off(
+                    "too_large", f"the response is over {limits.RESPONSE_BYTES >> 20} MiB"
+                )
+            # Servers answer in either form whatever was asked, so the first byte that counts decides.
+            if self._events is None and not self._chunks:
+                if not (chunk := chunk.removeprefix(b"\xef\xbb\xbf").lstrip()):
+                    continue
+                if response.is_success and chunk[:1] in b"deir:":
+                    self._events = Events(self._wire.Stream())
+            if self._events is None:
+                self._chunks.append(chunk)
+            else:
+                self._events.feed(chunk)
+                if self._events.stream.closed:
+                    return
+                await asyncio.sleep(0)  # A fast stream must not keep the loop to itself.
+
+    async def read(self) -> None:
+        if sum(map(len, self._chunks)) > _READ_ON_A_THREAD:
+            await asyncio.to_thread(self._read)
+        else:
+            self._read()
+
+    def _read(self) -> None:
+        completion = self.completion
+        try:
+            body = self._streamed(self._events) if self._events else self._plain()
+            if body is not None:
+                completion.fault = read_fault(body, failed=(completion.status or 0) >= 300)
+                self._wire.read(body, completion)
+        except Malformed as error:
+            completion.malformed = completion.malformed or f"the body is not this wire's: {error}"
+        completion.text = jsontext.whole_characters(completion.text)
+        if "reasoning" not in completion.blocks and completion.text.lstrip().startswith("<think>"):
+            completion.blocks.insert(0, "reasoning")
+
+    def _streamed(self, events: Events) -> dict[str, Any]:
+        completion, stream = self.completion, events.stream
+        events.finish()
+        completion.malformed = events.malformed
+        if not stream.ended:
+            if not completion.broken and (events.seen or not events.malformed):
+                completion.break_off("lost", "the stream stopped before its last event")
+        elif completion.broken != "too_large":
+            completion.broken = None
+        completion.usage_is_final = stream.usage_is_final
+        return stream.body()
+
+    def _plain(self) -> dict[str, Any] | None:
+        raw, self._chunks = b"".join(self._chunks), []
+        try:
+            body = json.loads(raw.decode(errors="replace"))
+        except (ValueError, RecursionError):
+            if self.completion.broken:
+                return None
+            raise Malformed(f"it is not JSON: {raw[:200].decode(errors='replace')!r}") from None
+        # Gemini wraps the errors of its streaming path in a list.
+        if isinstance(body, list) and len(body) == 1 and isinstance(body[0], dict) and "error" in body[0]:
+            body = body[0]
+        if not isinstance(body, dict):
+            raise Malformed("it is not a JSON object")
+        return body
+
+
+def _retry_after(headers: dict[str, str]) -> float | None:
+    """Milliseconds win, unless they are 0: Azure sends that beside a wait of 1 s."""
+    waits = {}
+    for name, per_second in (("retry-after-ms", 1000), ("retry-after", 1)):
+        if name in headers:
+            try:
+                waits[name] = float(headers[name]) / per_second
+            except ValueError:
+                with suppress(ValueError, TypeError, OverflowError):
+                    waits[name] = parsedate_to_datetime(headers[name]).timestamp() - time.time()
+    found = [max(wait, 0) for wait in waits.values() if math.isfinite(wait)]
+    return next((wait for wait in found if wait), 0) if found else None

@@ -1,0 +1,37 @@
+"""Wires. Each module builds one protocol's request and reads its response. It decides nothing."""
+
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from typing import Any, Protocol, cast
+
+from fullstop.plan import ArmPlan, Prompt
+
+from ..completion import Completion
+from .reading import Json, Stream
+
+
+class Wire(Protocol):
+    # Rebuilds the plain body from a stream's events, so that both forms are read by the same code.
+    Stream: Callable[[], Stream]
+
+    def build(self, arm: ArmPlan, prompt: Prompt, cap: int | None) -> tuple[str, Json, dict[str, str]]:
+        """The path, the body and any headers of the wire's own."""
+
+    def read(self, body: Json, completion: Completion) -> None:
+        """Usage is read first, so that a body found malformed keeps its cost."""
+
+
+@cache
+def named(name: str) -> Wire:
+    return cast(Wire, import_module(f".{name}", __name__))
+
+
+def merged(body: dict[str, Any], params: dict[str, Any]) -> dict[str, Any]:
+    """Objects are merged, so that one setting in `generationConfig` does not drop the cap beside it."""
+    return body | {
+        name: merged(body[name], value)
+        if isinstance(value, dict) and isinstance(body.get(name), dict)
+        else value
+        for name, value in params.items()
+    }

@@ -1,0 +1,140 @@
+"""Anthropic's Messages."""
+
+from typing import Any
+
+from fullstop.plan import ArmPlan, Prompt
+from fullstop.prices import Usage
+
+from ..completion import Completion
+from . import reading, schemas
+from .reading import Json, child, children, count, needed_text, note_block, text, word
+
+_VERSION = "2023-06-01"
+_FALLBACK_BETA = "server-side-fallback-2026-07-01"
+_BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16_384, "xhigh": 24_576, "max": 32_768}
+
+
+def build(arm: ArmPlan, prompt: Prompt, cap: int | None) -> tuple[str, Json, dict[str, str]]:
+    content: Any = prompt.text
+    if prompt.images:
+        content = [*map(_image, prompt.images), {"type": "text", "text": prompt.text}]
+    body: Json = {"model": arm.name, "max_tokens": cap, "messages": [{"role": "user", "content": content}]}
+    body |= _thinking(arm, cap or 0)
+    native = arm.family.takes_schema and arm.provider.structured_output == "json_schema"
+    if schema := schemas.skeleton(prompt.schema) if native else None:
+        body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": schema}
+    if system := schemas.system_for(prompt, schema):
+        body["system"] = system
+    if arm.streams(cap):
+        body["stream"] = True
+    beta = {"anthropic-beta": _FALLBACK_BETA} if "fallbacks" in arm.spec.params else {}
+    return "/v1/messages", body, {"anthropic-version": _VERSION} | beta
+
+
+def _image(url: str) -> Json:
+    if found := reading.split_data_url(url):
+        return {"type": "image", "source": {"type": "base64", "media_type": found[0], "data": found[1]}}
+    return {"type": "image", "source": {"type": "url", "url": url}}
+
+
+def _thinking(arm: ArmPlan, cap: int) -> Json:
+    effort = arm.family.least_effort if arm.spec.effort == "none" else arm.spec.effort
+    if effort is None:
+        return {}
+    if effort == "none":
+        return {"thinking": {"type": "disabled"}}
+    if not arm.family.thinking_budget:
+        return {"output_config": {"effort": "low" if effort == "minimal" else effort}}
+    # The budget must be at least 1,024 and leave room for the answer.
+    budget = min(_BUDGETS[effort], cap * 3 // 4)
+    return {"thinking": {"type": "enabled", "budget_tokens": budget}} if budget >= 1024 else {}
+
+
+def read(body: Json, completion: Completion) -> None:
+    _read_usage(body, completion)
+    completion.request_id = completion.request_id or word(body, "request_id") or word(body, "id")
+    if not body.keys() & {"content", "stop_reason", "error"}:
+        raise reading.Malformed("it has no content")
+    completion.finish_reason = text(body, "stop_reason") or None
+    completion.category = word(body, "stop_details", "category")
+    completion.explanation = word(body, "stop_details", "explanation")
+    texts = []
+    for block in children(body, "content"):
+        note_block(completion, kind := needed_text(block, "type"))
+        if kind == "text":
+            texts.append(needed_text(block, "text"))
+        elif kind == "fallback":
+            completion.model = word(block, "to", "model") or completion.model
+    completion.text = "".join(texts)
+    if len(completion.usage) == 1 and completion.model:
+        completion.usage[0].model = completion.model
+
+
+def _read_usage(body: Json, completion: Completion) -> None:
+    """The top level leaves out compaction and advisors, so the iterations count where they are given."""
+    if not isinstance(usage := body.get("usage"), dict):
+        return
+    iterations = [
+        entry for entry in reading.listed(usage, "iterations") if count(entry, "input_tokens") is not None
+    ]
+    completion.usage = [_usage(entry) for entry in iterations or [usage]]
+    completion.usage[0].reasoning_tokens = count(usage, "output_tokens_details", "thinking_tokens")
+    completion.usage[0].web_searches = count(usage, "server_tool_use", "web_search_requests") or 0
+    for entry in iterations:
+        if entry.get("type") == "fallback_message":
+            completion.model = word(entry, "model") or word(body, "model")
+
+
+def _usage(given: Json) -> Usage:
+    cached, written = count(given, "cache_read_input_tokens"), count(given, "cache_creation_input_tokens")
+    return Usage(
+        reading.plus(count(given, "input_tokens"), cached, written),
+        count(given, "output_tokens"),
+        cached,
+        cache_write_tokens=written or 0,
+        long_cache_write_tokens=count(given, "cache_creation", "ephemeral_1h_input_tokens") or 0,
+        model=word(given, "model"),
+    )
+
+
+class Stream(reading.Stream):
+    def __init__(self) -> None:
+        super().__init__()
+        self._blocks: list[tuple[Json, list[str]]] = []
+        self._usage: Json = {}
+        self.usage_is_final = False
+
+    def add(self, event: Json) -> None:
+        match needed_text(event, "type"):
+            case "content_block_delta":
+                delta = child(event, "delta")
+                if needed_text(delta, "type") == "text_delta":
+                    if not self._blocks or self._blocks[-1][0].get("type") != "text":
+                        self._blocks.append(({"type": "text"}, []))
+                    self._blocks[-1][1].append(needed_text(delta, "text"))
+            case "content_block_start":
+                block = child(event, "content_block")
+                self._blocks.append((block, [text(block, "text")]))
+            case "message_start":
+                self.top |= {name: child(event, "message").get(name) for name in ("id", "model")}
+                self._count(reading.dig(event, "message", "usage"))
+            case "message_delta":
+                self.usage_is_final = count(event, "usage", "output_tokens") is not None
+                self._count(event.get("usage"))
+                self.top |= {
+                    name: value for name, value in child(event, "delta").items() if value is not None
+                }
+            case "message_stop":
+                if not self.top.get("stop_reason"):
+                    raise reading.Malformed("it stopped without a stop_reason")
+                self.ended = self.closed = True
+
+    def _count(self, usage: Any) -> None:
+        """Counts are cumulative, so later ones replace earlier ones."""
+        if isinstance(usage, dict):
+            self._usage |= {name: value for name, value in usage.items() if value is not None}
+
+    def body(self) -> Json:
+        content = [block | {"text": "".join(texts)} for block, texts in self._blocks]
+        usage = self._usage if self.usage_is_final else self._usage | {"output_tokens": None}
+        return self.top | {"content": content, "usage": usage}

@@ -1,0 +1,143 @@
+"""OpenAI's chat completions, and the many servers that copy it."""
+
+from typing import Any
+
+from fullstop.plan import ArmPlan, Prompt
+
+from ..completion import Completion
+from . import openai_style, reading
+from .reading import Json, child, children, note_block, text
+
+
+def build(arm: ArmPlan, prompt: Prompt, cap: int | None) -> tuple[str, Json, dict[str, str]]:
+    provider, output = arm.provider, openai_style.output_format(arm, prompt)
+    content: Any = prompt.text
+    if prompt.images:
+        images = [{"type": "image_url", "image_url": {"url": url}} for url in prompt.images]
+        content = [{"type": "text", "text": prompt.text}, *images]
+    messages = [{"role": "user", "content": content}]
+    if system := openai_style.system(prompt, output):
+        messages.insert(0, {"role": "system", "content": system})
+    body: Json = {"model": arm.name, "messages": messages, provider.cap_parameter: cap}
+    if output:
+        kind = output.pop("type")
+        body["response_format"] = {"type": kind, kind: output} if output else {"type": kind}
+    if effort := openai_style.effort(arm):
+        body |= _effort(provider.effort_parameter, effort)
+    if arm.images_asked:
+        body["modalities"] = ["image", "text"]
+    if arm.streams(cap):
+        body["stream"] = True
+        if provider.stream_usage:
+            body["stream_options"] = {"include_usage": True}
+    return "/chat/completions", body, {}
+
+
+def _effort(parameter: str, effort: str) -> Json:
+    match parameter:
+        case "reasoning":
+            return {"reasoning": {"effort": effort}}
+        case "thinking" if effort == "none":
+            return {"thinking": {"type": "disabled"}}
+        case "thinking":
+            return {"thinking": {"type": "enabled"}, "reasoning_effort": effort}
+        case "none":
+            return {}
+    return {"reasoning_effort": effort}
+
+
+def read(body: Json, completion: Completion) -> None:
+    reading.read_openai_usage(body, completion)
+    completion.request_id = completion.request_id or reading.word(body, "id")
+    if not body.keys() & {"choices", "usage", "error"} and body.get("object") != "chat.completion":
+        raise reading.Malformed("it has no choices")
+    choice = next(iter(children(body, "choices")), {})
+    completion.fault = completion.fault or reading.read_fault(choice, failed=False)
+    completion.finish_reason = text(choice, "finish_reason") or None
+    completion.native_finish_reason = reading.word(choice, "native_finish_reason")
+    message = child(choice, "message")
+    if any(message.get(name) for name in ("reasoning", "reasoning_content", "reasoning_details")):
+        note_block(completion, "reasoning")
+    texts: list[str] = []
+    refusals = [text(message, "refusal")]
+    for block in _blocks(message):
+        kind = reading.needed_text(block, "type")
+        note_block(completion, kind)
+        if kind in ("text", "refusal"):
+            (texts if kind == "text" else refusals).append(reading.needed_text(block, kind))
+    completion.text = "".join(texts)
+    if refusal := "".join(refusals).strip():
+        completion.refused, completion.explanation = True, refusal
+        note_block(completion, "refusal")
+    filters = reading.dig(choice, "content_filter_results")
+    if isinstance(filters, dict):
+        completion.category = (
+            ", ".join(name for name in filters if reading.dig(filters, name, "filtered")) or None
+        )
+    if message.get("tool_calls") or message.get("function_call"):
+        note_block(completion, "tool_call")
+    for image in children(message, "images"):
+        if found := reading.split_data_url(text(child(image, "image_url"), "url")):
+            reading.add_image(completion, *found)
+        else:
+            note_block(completion, "image_url")
+
+
+def _blocks(message: Json) -> list[Json]:
+    """Content is a string, or on Mistral a list of blocks."""
+    if isinstance(content := message.get("content"), str):
+        return [{"type": "text", "text": content}] if content else []
+    return children(message, "content")
+
+
+class Stream(reading.Stream):
+    def __init__(self) -> None:
+        super().__init__()
+        self._choice: Json = {}
+        self._message: Json = {}
+        self._texts: list[str] = []
+        self._refusals: list[str] = []
+        self._other_blocks: dict[str, Json] = {}
+        self.usage_is_final = False
+
+    def add(self, event: Json) -> None:
+        self.top.setdefault("id", event.get("id"))
+        for choice in children(event, "choices")[:1]:
+            for name in ("finish_reason", "native_finish_reason", "content_filter_results", "error"):
+                # A later "stop" must not hide an earlier "length".
+                if choice.get(name) not in (None, "") and self._choice.get(name) in (None, "stop", {}):
+                    self._choice[name] = choice[name]
+            self.ended = self.ended or bool(choice.get("error"))
+            self._add_delta(child(choice, "delta"))
+        if usage := event.get("usage") or reading.dig(event, "x_groq", "usage"):
+            self.top["usage"] = usage
+            self.usage_is_final = self.ended or "finish_reason" in self._choice
+
+    def _add_delta(self, delta: Json) -> None:
+        for block in _blocks(delta):
+            if (kind := reading.needed_text(block, "type")) == "text":
+                self._texts.append(reading.needed_text(block, "text"))
+            else:
+                self._other_blocks[kind] = block
+        if len(delta) > 1 or "content" not in delta:
+            if refusal := text(delta, "refusal"):
+                self._refusals.append(refusal)
+            for name in (
+                "reasoning",
+                "reasoning_content",
+                "reasoning_details",
+                "tool_calls",
+                "function_call",
+            ):
+                if delta.get(name):
+                    self._message[name] = True
+            if images := children(delta, "images"):
+                self._message.setdefault("images", []).extend(images)
+
+    def done(self) -> None:
+        self.ended = self.closed = self.usage_is_final = True
+
+    def body(self) -> Json:
+        content = [*self._other_blocks.values(), *_blocks({"content": "".join(self._texts)})]
+        message = self._message | {"content": content, "refusal": "".join(self._refusals)}
+        return self.top | {"choices": [self._choice | {"message": message}]}

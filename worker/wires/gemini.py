@@ -1,0 +1,144 @@
+"""Google's generateContent, on the Gemini API and on Vertex AI."""
+
+import mimetypes
+from typing import Any
+
+from fullstop.plan import ArmPlan, Prompt
+from fullstop.prices import Usage
+
+from ..completion import Completion
+from . import reading, schemas
+from .reading import Json, child, children, count, listed, note_block, text, word
+
+_BUDGETS = {"minimal": 512, "low": 2048, "medium": 8192, "high": 24_576}
+
+
+def build(arm: ArmPlan, prompt: Prompt, cap: int | None) -> tuple[str, Json, dict[str, str]]:
+    config: Json = {"maxOutputTokens": cap}
+    schema = None
+    if prompt.schema is not None and arm.provider.structured_output != "none":
+        config["responseMimeType"] = "application/json"
+        if (
+            schema := prompt.schema
+            if schemas.is_plain(prompt.schema, closed=False)
+            else schemas.skeleton(prompt.schema)
+        ):
+            config["responseJsonSchema"] = schema
+    if thinking := _thinking(arm):
+        config["thinkingConfig"] = thinking
+    if arm.images_asked:
+        config["responseModalities"] = ["TEXT", "IMAGE"]
+    parts = [*map(_image, prompt.images), {"text": prompt.text}]
+    body: Json = {"contents": [{"role": "user", "parts": parts}], "generationConfig": config}
+    if system := schemas.system_for(prompt, schema):
+        body["systemInstruction"] = {"parts": [{"text": system}]}
+    root = "/publishers/google" if arm.provider.auth == "google" else "/v1beta"
+    method = "streamGenerateContent?alt=sse" if arm.streams(cap) else "generateContent"
+    return f"{root}/models/{arm.name.removeprefix('models/')}:{method}", body, {}
+
+
+def _image(url: str) -> Json:
+    if found := reading.split_data_url(url):
+        return {"inlineData": {"mimeType": found[0], "data": found[1]}}
+    return {
+        "fileData": {
+            "mimeType": mimetypes.guess_type(url.partition("?")[0])[0] or "image/jpeg",
+            "fileUri": url,
+        }
+    }
+
+
+def _thinking(arm: ArmPlan) -> Json | None:
+    effort = arm.family.least_effort if arm.spec.effort == "none" else arm.spec.effort
+    if effort is None:
+        return None
+    if effort == "none":
+        return {"thinkingBudget": 0} if arm.family.reasons or not arm.family.output_limit else None
+    if arm.family.thinking_budget:
+        return {"thinkingBudget": _BUDGETS.get(effort, _BUDGETS["high"])}
+    return {"thinkingLevel": "XHIGH" if effort == "max" else effort.upper()}
+
+
+def read(body: Json, completion: Completion) -> None:
+    if isinstance(usage := body.get("usageMetadata"), dict):
+        completion.usage = [_usage(usage)]
+    completion.request_id = completion.request_id or word(body, "responseId")
+    if not body.keys() & {"candidates", "promptFeedback", "usageMetadata", "error"}:
+        raise reading.Malformed("it has no candidates")
+    candidate, feedback = next(iter(children(body, "candidates")), {}), child(body, "promptFeedback")
+    blocked = text(feedback, "blockReason")
+    completion.refused = bool(blocked)
+    completion.finish_reason = blocked or text(candidate, "finishReason") or None
+    completion.explanation = word(feedback, "blockReasonMessage") or word(candidate, "finishMessage")
+    ratings = [*listed(candidate, "safetyRatings"), *listed(feedback, "safetyRatings")]
+    blocking = (word(rating, "category") for rating in ratings if reading.dig(rating, "blocked"))
+    completion.category = next(blocking, None) or completion.finish_reason
+    texts = []
+    for part in children(child(candidate, "content"), "parts"):
+        if part.get("thought"):
+            note_block(completion, "thought")
+        elif data := child(part, "inlineData"):
+            media_type = text(data, "mimeType")
+            note_block(completion, media_type.partition("/")[0])
+            reading.add_image(completion, media_type, text(data, "data"))
+        elif (kind := _kind(part)) == "text":
+            texts.append(reading.needed_text(part, "text"))
+            if texts[-1]:
+                note_block(completion, kind)
+        else:
+            note_block(completion, kind)
+    completion.text = "".join(texts)
+
+
+def _kind(part: Json) -> str:
+    """A part has no type field. One that holds nothing else is a text part, whole or not."""
+    other = (
+        name for name, value in part.items() if value and name not in ("text", "thought", "thoughtSignature")
+    )
+    if part.get("text") is None and (kind := next(other, None)):
+        return kind
+    return "thoughtSignature" if "text" not in part and part.get("thoughtSignature") else "text"
+
+
+def _usage(given: Json) -> Usage:
+    def image_tokens(name: str) -> int:
+        return sum(count(d, "tokenCount") or 0 for d in listed(given, name) if word(d, "modality") == "IMAGE")
+
+    sent = reading.plus(count(given, "promptTokenCount"), count(given, "toolUsePromptTokenCount"))
+    thoughts = count(given, "thoughtsTokenCount")
+    received = reading.plus(count(given, "candidatesTokenCount"), thoughts)
+    # A count of zero is left out, which the total shows.
+    if received is None and sent is not None and count(given, "totalTokenCount") == sent:
+        received = 0
+    return Usage(
+        sent,
+        received,
+        count(given, "cachedContentTokenCount"),
+        thoughts,
+        input_image_tokens=image_tokens("promptTokensDetails"),
+        output_image_tokens=image_tokens("candidatesTokensDetails"),
+    )
+
+
+class Stream(reading.Stream):
+    """There is no closing event. A finish reason is the terminal one, and usage may still follow it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._candidate: Json = {}
+        self._parts: list[Any] = []
+        self.usage_is_final = False
+
+    def add(self, event: Json) -> None:
+        self.top |= {
+            name: event[name] for name in ("usageMetadata", "responseId", "promptFeedback") if event.get(name)
+        }
+        for candidate in children(event, "candidates")[:1]:
+            self._parts += children(child(candidate, "content"), "parts")
+            if self._candidate.get("finishReason") in (None, "", "STOP"):
+                self._candidate |= {name: value for name, value in candidate.items() if value is not None}
+        if self._candidate.get("finishReason") or reading.dig(event, "promptFeedback", "blockReason"):
+            self.ended = self.usage_is_final = True
+
+    def body(self) -> Json:
+        return self.top | {"candidates": [self._candidate | {"content": {"parts": self._parts}}]}

@@ -1,0 +1,45 @@
+"""OpenAI's images endpoints, which xAI copies."""
+
+from fullstop.plan import ArmPlan, Prompt
+
+from ..completion import Completion
+from . import reading
+from .reading import Json, Stream, children, text
+
+__all__ = ["Stream", "build", "read"]
+_SIGNATURES = {"/9j/": "image/jpeg", "iVBOR": "image/png", "UklGR": "image/webp", "R0lGO": "image/gif"}
+
+
+def build(arm: ArmPlan, prompt: Prompt, cap: int | None) -> tuple[str, Json, dict[str, str]]:
+    body: Json = {
+        "model": arm.name,
+        "prompt": f"{prompt.system}\n\n{prompt.text}" if prompt.system else prompt.text,
+    }
+    grok = arm.name.startswith("grok")
+    # These send a link unless told otherwise. GPT image models reject the parameter.
+    if grok or arm.name.startswith("dall-e"):
+        body["response_format"] = "b64_json"
+    if not prompt.images:
+        return "/images/generations", body, {}
+    body["images"] = [
+        {"type": "image_url", "url": url} if grok else {"image_url": url} for url in prompt.images
+    ]
+    return "/images/edits", body, {}
+
+
+def read(body: Json, completion: Completion) -> None:
+    reading.read_openai_usage(body, completion)
+    for usage in completion.usage:
+        if not any(reading.dig(body, "usage", f"{side}_tokens_details") for side in ("output", "completion")):
+            usage.output_image_tokens = usage.output_tokens or 0
+    if not body.keys() & {"data", "usage", "created", "error"}:
+        raise reading.Malformed("it has no data")
+    for item in children(body, "data"):
+        if encoded := text(item, "b64_json"):
+            signed = next((kind for start, kind in _SIGNATURES.items() if encoded.startswith(start)), None)
+            declared = text(item, "media_type") or text(item, "mime_type")
+            output_format = (text(body, "output_format") or "png").replace("svg", "svg+xml")
+            reading.add_image(completion, signed or declared or f"image/{output_format}", encoded)
+        elif url := text(item, "url"):
+            reading.note_block(completion, "image_url")
+            completion.text = url  # Kept on the usage row, so that the paid picture can still be had.
