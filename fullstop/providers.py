@@ -26,6 +26,12 @@ def check_url(url: str) -> str:
     raise ValueError("must be a full URL that starts with http:// or https://")
 
 
+def _check_base_url(url: str) -> str:
+    if httpx.URL(check_url(url)).userinfo:
+        raise ValueError("must not hold a user name or password; use the key, or `headers` in fullstop.toml")
+    return url
+
+
 Url = Annotated[str, AfterValidator(check_url)]
 
 
@@ -52,7 +58,7 @@ class Price(Strict):
 class Provider(Strict):
     name: str
     wire: Literal["chat", "responses", "anthropic", "gemini"] = "chat"
-    base_url: Url | None = None
+    base_url: Annotated[str, AfterValidator(_check_base_url)] | None = None
     # The prefix of its _API_KEY and _BASE_URL variables.
     env: str
     api_key_env: str | None = None
@@ -176,7 +182,7 @@ def _provider(name: str, table: dict[str, Any], environment: Mapping[str, str]) 
         )
     if base_url := environment.get(f"{fields['env']}_BASE_URL"):
         try:
-            fields["base_url"] = check_url(base_url)
+            fields["base_url"] = _check_base_url(base_url)
         except ValueError as error:
             raise ConfigError(f"{fields['env']}_BASE_URL {error}.") from None
     return Provider.model_validate(fields)

@@ -58,23 +58,29 @@ def _weigh(value: Any) -> None:
         _charge(len(value))
     elif isinstance(value, Mapping):
         _weigh([*value, *value.values()])
-    elif isinstance(value, list | tuple | range):
+    elif isinstance(value, list | tuple):
         _charge(0)
         for item in value:
             _weigh(item)
+    elif isinstance(value, int):
+        _charge(value.bit_length() ** 2 // 64)
+    elif value is None or isinstance(value, float) or type(value) is Undefined:
+        _charge(0)
     else:
-        _charge(value.bit_length() ** 2 // 64 if isinstance(value, int) else 0)
+        _not_json(value)
 
 
 def as_text(value: Any) -> str:
     """Strings as they are, and all else as JSON, which is what a model reads best."""
+    if type(value) is Undefined:
+        return ""  # An inline `if` with no `else`.
     return value if isinstance(value, str) else _tojson(value)
 
 
 def _not_json(value: Any) -> NoReturn:
     if isinstance(value, Undefined):
         value._fail_with_undefined_error()
-    raise TemplateRuntimeError("only data can be printed")
+    raise TemplateRuntimeError("only data can be used here")
 
 
 def _tojson(value: Any, indent: int | None = None) -> str:
@@ -92,13 +98,14 @@ def _growth(name: str, value: Any, given: list[Any]) -> int:
         return (str(value).count(str(given[0])) + 1) * longest
     if name == "indent":
         return (len(str(value).splitlines()) + 1) * longest
+    if name == "trim":
+        return len(str(value)) * longest
+    if name.startswith(("select", "reject")):
+        sizes = (len(x) for x in given if isinstance(x, str | list))
+        return len(value) * (limits.TEMPLATE_STEP + sum(sizes))
     if name == "round":
         return longest**3
-    if (
-        name in ("list", "map", "sort", "unique", "min", "max", "title")
-        or "select" in name
-        or "reject" in name
-    ):
+    if name in ("list", "map", "sort", "unique", "min", "max", "title", "wordcount"):
         return len(value) * limits.TEMPLATE_STEP // 10
     return 0
 
@@ -191,7 +198,7 @@ class _Environment(SandboxedEnvironment):
         if isinstance(obj, Undefined):
             owner, name = obj._undefined_obj, str(obj._undefined_name)
             if any(isinstance(owner, kind) and name in names for kind, names in _METHODS.items()):
-                _charge(0 if name == "get" else len(owner) * (10 if isinstance(owner, str) else 100))
+                _charge(0 if name == "get" else len(owner) * (30 if "split" in name else 5))
                 result = getattr(owner, name)(*args, **kwargs)
                 return list(result) if name in ("items", "keys", "values") else result
             obj._fail_with_undefined_error()

@@ -70,7 +70,11 @@ class Webhooks:
             "webhook-signature": signer.sign(message_id, now, body.decode()),
         }
         try:
-            request = self._client.stream("POST", run["webhook"], content=body, headers=headers)
+            # aiohttp refuses a URL that holds the same credentials as the header made from them.
+            url = httpx.URL(run["webhook"])
+            auth = (url.username, url.password) if url.userinfo else None
+            url = url.copy_with(userinfo=b"")
+            request = self._client.stream("POST", url, content=body, headers=headers, auth=auth)
             async with asyncio.timeout(_TIMEOUT_SECONDS), request as response:
                 failure = None if response.is_success else f"HTTP {response.status_code}"
         except Exception as error:

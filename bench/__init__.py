@@ -1,0 +1,1 @@
+"""Benchmarks and the chaos run. `scripts/bench` runs them; docs/performance.md has the figures."""

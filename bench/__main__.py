@@ -1,0 +1,29 @@
+"""`python -m bench [NAME ...]` runs the named benchmarks, or all of them, and prints Markdown."""
+
+import argparse
+import os
+import platform
+
+from . import api, chaos, scale, wide, workers
+from .rig import Rig
+
+BENCHMARKS = {
+    function.__name__: function
+    for function in (
+        *(workers.instant, workers.slow, workers.fleet),
+        *(api.requests, api.latency, api.idle, api.startup),
+        *(scale.history, scale.rollups, scale.soak),
+        *(wide.payloads, wide.catalogue, chaos.chaos),
+    )
+}
+
+parser = argparse.ArgumentParser(prog="scripts/bench", description=f"Benchmarks: {', '.join(BENCHMARKS)}.")
+parser.add_argument("names", nargs="*", metavar="NAME")
+parser.add_argument("--repeats", type=int, default=3)
+arguments = parser.parse_args()
+if unknown := set(arguments.names) - BENCHMARKS.keys():
+    parser.error(f"no benchmark is named {unknown.pop()}")
+print(f"{os.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
+with Rig(arguments.repeats) as rig:
+    for name in arguments.names or BENCHMARKS:
+        BENCHMARKS[name](rig)

@@ -1,0 +1,60 @@
+"""A simulated provider that costs as little CPU as Python allows. The path says how it answers.
+
+/{milliseconds}/{kind}/v1/...   kind: text, cut, stream (30,000 tokens) or image (5 MB)
+"""
+
+import asyncio
+import random
+import sys
+from functools import cache
+
+import uvloop
+
+from tests.harness import replies
+from tests.harness.provider import Reply
+
+TEXT = "Made to be lifted, built to be kept. " * 12
+
+
+@cache
+def response(kind):
+    reply = {
+        "text": lambda: replies.answer(TEXT),
+        "cut": replies.cut_off,
+        "stream": lambda: Reply(replies.sse(replies.events("chat", ["word "] * 30_000))),
+        "image": lambda: replies.picture(random.Random(1).randbytes(5 * 2**20)),
+    }[kind]().content()
+    return b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (
+        len(reply),
+        reply,
+    )
+
+
+class Connection(asyncio.Protocol):
+    def connection_made(self, transport):
+        self.transport, self.head, self.left = transport, b"", None
+
+    def data_received(self, data):
+        if self.left is None:
+            self.head, found, data = (self.head + data).partition(b"\r\n\r\n")
+            if not found:
+                return
+            self.left = int(self.head.lower().partition(b"content-length:")[2].split()[0])
+        self.left -= len(data)
+        if self.left <= 0:
+            _, delay, kind, _ = self.head.split(b"/", 3)
+            self.head, self.left = b"", None
+            asyncio.get_running_loop().call_later(int(delay) / 1000, self.answer, kind.decode())
+
+    def answer(self, kind):
+        if not self.transport.is_closing():
+            self.transport.write(response(kind))
+
+
+async def main(port):
+    server = await asyncio.get_running_loop().create_server(Connection, "127.0.0.1", port, backlog=8192)
+    await server.serve_forever()
+
+
+if __name__ == "__main__":
+    uvloop.run(main(int(sys.argv[1])))

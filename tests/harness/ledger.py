@@ -1,0 +1,72 @@
+"""Writing past usage through the books, for tests and benchmarks that need a history."""
+
+import asyncio
+import random
+
+from fullstop import clock, jsontext
+from fullstop.service import Service
+from fullstop.settings import load_settings
+from fullstop.store.books import Books
+
+
+def call(dice, moment, rule, step, model, outcome, labels):
+    known = outcome != "unknown"
+    output = dice.randrange(1, 900) if known else None
+    return {
+        "id": clock.first_id_at(moment) + dice.randbytes(6).hex(),
+        "run_id": dice.randbytes(13).hex(),
+        "rule_id": rule,
+        "key": "",
+        "labels": jsontext.dumps(labels),
+        "step": step,
+        "outcome": outcome,
+        "provider": "openai",
+        "model": model,
+        "max_tokens": 2000,
+        "items": None,
+        "input_tokens": 100 if known else None,
+        "output_tokens": output,
+        "reasoning_tokens": output and output // 3,
+        "cost": dice.randrange(1, 10**9) if known else None,
+        "reserved": 0,
+        "latency_ms": 900,
+        "day": "past",
+        "gated": False,
+        "settled": True,
+        "created_at": moment,
+        "message": None if outcome == "ok" else "It failed.",
+    }
+
+
+def with_service(app, work):
+    """Run `work(service)` against the app's database."""
+    settings = load_settings(app.env | {"FULLSTOP_DATA_DIR": str(app.folder / ".fullstop")})
+
+    async def run():
+        service = Service(settings)
+        try:
+            await service.start()
+            return await work(service)
+        finally:
+            await service.close()
+
+    return asyncio.run(run())
+
+
+def write_calls(tx, calls):
+    books = Books(tx)
+    for row in calls:
+        books.open_call(row)
+    books.close()
+
+
+def random_calls(count, start, seconds, seed=1):
+    dice = random.Random(seed)
+    for _ in range(count):
+        labels = {
+            name: dice.choice(["acme", "=1+1", "ถ้วย"]) for name in ("customer", "team") if dice.random() < 0.7
+        }
+        dimensions = (
+            dice.choice(options) for options in ("ab", "xy", "mn", ["ok", "ok", "truncated", "unknown"])
+        )
+        yield call(dice, start + dice.randrange(seconds * clock.SECOND), *dimensions, labels)
