@@ -19,9 +19,10 @@ def _copies(app, table, count, where, **changes):
     """Insert copies of one row, with `n` from 1 to `count` for the expressions in `changes`."""
     (sample,) = app.sql(f"SELECT * FROM {table} WHERE {where} LIMIT 1")
     values = ", ".join(changes.get(name, f"sample.{name}") for name in sample)
-    numbers = f"WITH RECURSIVE numbers(n) AS (SELECT CAST(1 AS BIGINT) UNION ALL SELECT n + 1 FROM numbers WHERE n < {count})"
-    source = f"numbers, (SELECT * FROM {table} WHERE {where} LIMIT 1) AS sample"
-    app.sql(f"{numbers} INSERT INTO {table} ({', '.join(sample)}) SELECT {values} FROM {source}")
+    source = (
+        f"generate_series(1::bigint, {count}) AS n, (SELECT * FROM {table} WHERE {where} LIMIT 1) AS sample"
+    )
+    app.sql(f"INSERT INTO {table} ({', '.join(sample)}) SELECT {values} FROM {source}")
 
 
 def _timings(app, tag):
@@ -171,7 +172,8 @@ def rollups(rig):
             began, before = time.perf_counter(), peak_megabytes(app.api.pid)
             with app.http.stream("GET", "/usage/calls?format=csv") as response:
                 lines = sum(chunk.count(b"\n") for chunk in response.iter_bytes())
-            export = f"{lines - 1:,} rows exported in {time.perf_counter() - began:.0f} s; peak memory rose by {peak_megabytes(app.api.pid) - before:.0f} MB."
+            seconds, rise = time.perf_counter() - began, peak_megabytes(app.api.pid) - before
+            export = f"{lines - 1:,} rows exported in {seconds:.0f} s; peak memory rose by {rise:.0f} MB."
             _write_usage(app, _usage(9 * MILLION, 2), with_rows=False)
             if not sqlite:
                 app.sql("VACUUM ANALYZE")

@@ -41,7 +41,7 @@ async def _examine(service: Service) -> AsyncIterator[Finding]:
         up = await service.queue.is_up()
         yield Finding("redis", up, "answers" if up else "does not answer; check REDIS_URL")
     try:
-        behind = await service.database.report(schema.is_behind)
+        behind = await service.database.with_sqlalchemy(schema.is_behind)
     except Exception as error:
         yield Finding("database", False, f"{Unavailable.reason_of(error)}; check DATABASE_URL")
         return

@@ -16,7 +16,8 @@ from fullstop.rule import Rule
 from fullstop.settings import Settings
 from fullstop.store import batches, calls, images, rules, schema
 from fullstop.store.admit import Request
-from fullstop.store.database import FOLD, MIGRATE, Database, Unavailable
+from fullstop.store.database import Database, Unavailable
+from fullstop.store.lanes import FOLD
 from fullstop.store.tx import Tx
 
 _PLANS_KEPT = 2000
@@ -41,8 +42,8 @@ class Service:
     async def start(self, migrate: bool = False) -> None:
         try:
             if migrate:
-                await self.database.run(MIGRATE, schema.migrate)
-            elif await self.database.report(schema.is_behind):
+                await self.database.with_sqlalchemy(schema.migrate)
+            elif await self.database.with_sqlalchemy(schema.is_behind):
                 raise ConfigError("The database's schema is not up to date. Run `fullstop migrate`.")
             self.image_secret = await self.database.write(images.signing_secret, secrets.token_hex(32))
         except ConfigError:

@@ -291,7 +291,8 @@ def test_a_row_the_database_refuses_fails_no_other_job(start, provider):
         app.sql("ALTER TABLE runs ADD CHECK (outputs NOT LIKE '%poison%')")
     else:
         app.sql(
-            "CREATE TRIGGER t BEFORE UPDATE ON runs WHEN NEW.outputs LIKE '%poison%' BEGIN SELECT RAISE(ABORT, 'no'); END"
+            "CREATE TRIGGER t BEFORE UPDATE ON runs WHEN NEW.outputs LIKE '%poison%'"
+            " BEGIN SELECT RAISE(ABORT, 'no'); END"
         )
     go = threading.Event()
     model = provider.script(lambda seen: answer(seen.prompt, hold=go))

@@ -18,11 +18,11 @@ from .harness.stack import KEY, PROVIDER_KEY, step
 
 
 def test_models_and_migrations_agree(app):
-    def compare(tx):
-        context = MigrationContext.configure(tx.connection, opts={"compare_type": True})
+    def compare(connection):
+        context = MigrationContext.configure(connection, opts={"compare_type": True})
         assert compare_metadata(context, SQLModel.metadata) == []
         # Alembic compares neither primary keys nor the conditions of partial indexes.
-        found, dialect = inspect(tx.connection), tx.connection.dialect.name
+        found, dialect = inspect(connection), connection.dialect.name
         for table in SQLModel.metadata.tables.values():
             assert (
                 found.get_pk_constraint(table.name)["constrained_columns"] == table.primary_key.columns.keys()
@@ -35,7 +35,7 @@ def test_models_and_migrations_agree(app):
                 conditions = (stored[index.name], index.dialect_options[dialect]["where"])
                 assert len({re.sub(r"::text|[() ]", "", str(condition)) for condition in conditions}) == 1
 
-    ledger.with_service(app, lambda service: service.database.report(compare))
+    ledger.with_service(app, lambda service: service.database.with_sqlalchemy(compare))
 
 
 @serve_only

@@ -9,7 +9,7 @@ from fullstop.plan import Plan
 from fullstop.service import Service
 from fullstop.store import calls
 from fullstop.store.claim import Claimed, claim
-from fullstop.store.database import READ, WRITE
+from fullstop.store.lanes import READ, WRITE
 from fullstop.store.tx import Tx
 
 from .lease import Lease

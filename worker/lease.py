@@ -7,7 +7,7 @@ from fullstop import clock
 from fullstop.background import attempt
 from fullstop.service import Service
 from fullstop.store import leases
-from fullstop.store.database import LEASE
+from fullstop.store.lanes import LEASE
 
 
 class Lease:

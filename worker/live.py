@@ -14,7 +14,7 @@ from fullstop.plan import Plan, Prompt, StepPlan
 from fullstop.store import images
 from fullstop.store.calls import Progress
 from fullstop.store.claim import Claimed, give_back
-from fullstop.store.database import WRITE
+from fullstop.store.lanes import WRITE
 
 from .crew import Crew
 from .guard import Verdict

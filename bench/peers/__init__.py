@@ -18,7 +18,8 @@ PEERS = {
         (1000, 2000),
     ),
     "celery": (
-        "celery -A bench.peers.on_celery worker -P threads -c {n} --without-gossip --without-mingle --without-heartbeat",
+        "celery -A bench.peers.on_celery worker -P threads -c {n} "
+        "--without-gossip --without-mingle --without-heartbeat",
         (2, 8, 32),
         (500, 2000),
     ),

@@ -9,9 +9,9 @@ import httpx
 from httpx_aiohttp import HttpxAiohttpClient
 from sqlalchemy import JSON, create_engine
 from sqlalchemy.ext.asyncio import create_async_engine
+from sqlalchemy.orm import registry
 from sqlmodel import Field, Session, SQLModel
 from sqlmodel.ext.asyncio.session import AsyncSession
-from sqlalchemy.orm import registry
 
 
 class Table(SQLModel, registry=registry()):

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from itertools import accumulate
 from operator import add
 from typing import Any
 
@@ -28,7 +29,9 @@ CUBES = {
 _KEY = ("cube", "period", *DIMENSIONS, "label")
 _PEAK_KEY = ("day", *DIMENSIONS, "max_tokens", "items")
 _PEAK_MEASURES = ("calls", "output_tokens", "reasoning_tokens", "peak", "last_at")
+# One fold must not hold the event loop, or SQLite's writer, for long.
 _FOLD_ROWS = 500
+_FOLD_CHARACTERS = 100_000
 Sums = dict[tuple[Any, ...], list[int]]
 
 
@@ -69,10 +72,10 @@ class Deltas:
 def fold(tx: Tx) -> bool:
     """Fold the oldest deltas into the rollups. True if there may be more."""
     tx.serialize("fold")
-    taken = tx.column(
-        "DELETE FROM deltas WHERE id IN (SELECT id FROM deltas ORDER BY id LIMIT :limit) RETURNING entries",
-        limit=_FOLD_ROWS,
-    )
+    oldest = tx.run("SELECT id, length(entries) FROM deltas ORDER BY id LIMIT :limit", limit=_FOLD_ROWS)
+    sizes = accumulate((row[1] for row in oldest), initial=0)
+    ids = [row[0] for row, before in zip(oldest, sizes, strict=False) if before < _FOLD_CHARACTERS]
+    taken = tx.column("DELETE FROM deltas WHERE id = ANY(:ids) RETURNING entries", ids=ids) if ids else []
     sums: Sums = {}
     peaks: Sums = {}
     for entries in taken:
@@ -87,7 +90,7 @@ def fold(tx: Tx) -> bool:
     tx.delete("rollups", emptied, "AND calls = 0")
     rows = (dict(zip(_PEAK_KEY + _PEAK_MEASURES, (*key, *row), strict=True)) for key, row in peaks.items())
     tx.add("peaks", rows, greatest=("peak", "last_at"))
-    return len(taken) == _FOLD_ROWS
+    return len(ids) < len(oldest) or len(ids) == _FOLD_ROWS
 
 
 def _spread(sums: Sums) -> Sums:

@@ -84,10 +84,9 @@ def rollup(tx: Tx, question: Question) -> tuple[list[Row], Row]:
 
 
 def _cells(tx: Tx, question: Question) -> Cells:
-    first, last = tx.run(
-        "SELECT min(period), max(period) FROM rollups WHERE cube = 'total' AND period >= :days",
-        days=periods.period(periods.DAY, 0),
-    ).one()
+    days = "FROM rollups WHERE cube = 'total' AND period >= :days"
+    sql = f"SELECT (SELECT min(period) {days}), (SELECT max(period) {days})"
+    ((first, last),) = tx.run(sql, days=periods.period(periods.DAY, 0))
     if first is None:
         return iter(())
     wanted = question.wanted

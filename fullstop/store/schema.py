@@ -4,8 +4,7 @@ from alembic import command
 from alembic.config import Config
 from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
-
-from fullstop.store.tx import Tx
+from sqlalchemy import Connection
 
 
 def _config() -> Config:
@@ -14,15 +13,14 @@ def _config() -> Config:
     return config
 
 
-def migrate(tx: Tx) -> None:
-    tx.serialize("migrate")
+def migrate(connection: Connection) -> None:
     config = _config()
-    config.attributes["connection"] = tx.connection
+    config.attributes["connection"] = connection
     command.upgrade(config, "head")
 
 
-def is_behind(tx: Tx) -> bool:
+def is_behind(connection: Connection) -> bool:
     """A revision this release does not know is a newer one, as during a rolling deploy."""
-    current = MigrationContext.configure(tx.connection).get_current_revision()
+    current = MigrationContext.configure(connection).get_current_revision()
     _head, *older = (script.revision for script in ScriptDirectory.from_config(_config()).walk_revisions())
     return current is None or current in older

@@ -1,0 +1,90 @@
+"""SQLite in WAL mode. Store functions run on threads, each with a connection of its own."""
+
+import asyncio
+import re
+import sqlite3
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import orjson
+from sqlalchemy import Connection, NullPool, create_engine
+
+from fullstop.store.lanes import WRITE, Lane
+from fullstop.store.tx import Tx, Write, numbered
+
+T = TypeVar("T")
+_PASSING = ("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")
+_NOW = "CAST((julianday('now') - 2440587.5) * 86400000000 AS BIGINT)"
+
+
+class Sqlite:
+    def __init__(self, url: str) -> None:
+        self._path = Path(url.partition(":///")[2].partition("?")[0])
+        self._threads: dict[Lane, ThreadPoolExecutor] = {}
+        self._local = threading.local()
+
+    async def run(self, lane: Lane, work: Callable[[Tx], T]) -> T:
+        # SQLite has one writer. Taking turns on one thread is fair, and its busy handler is not.
+        shared, size = (WRITE, 1) if lane.writes else (lane, lane.connections)
+        threads = self._threads.get(shared) or self._threads.setdefault(shared, ThreadPoolExecutor(size))
+        return await asyncio.get_running_loop().run_in_executor(threads, self._perform, work, lane.writes)
+
+    def _perform(self, work: Callable[[Tx], T], writes: bool) -> T:
+        if not hasattr(self._local, "connection"):
+            self._local.connection = self._connect()
+            self._local.connection.row_factory = sqlite3.Row
+        with self._local.connection as connection:
+            connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+            return work(_SqliteTx(connection))
+
+    def _connect(self) -> sqlite3.Connection:
+        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        connection = sqlite3.connect(self._path, timeout=3, isolation_level=None, cached_statements=500)
+        connection.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA cache_size=-16000")
+        return connection
+
+    async def with_sqlalchemy(self, work: Callable[[Connection], T]) -> T:
+        with create_engine("sqlite://", creator=self._connect, poolclass=NullPool).begin() as connection:
+            connection.exec_driver_sql("PRAGMA busy_timeout=30000")
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+            return work(connection)
+
+    def is_passing(self, error: Exception) -> bool:
+        return str(getattr(error, "sqlite_errorname", "")).startswith(_PASSING)
+
+    async def close(self) -> None:
+        for threads in self._threads.values():
+            threads.shutdown()
+
+
+class _SqliteTx(Tx):
+    postgres = False
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self._connection = connection
+
+    def run(self, sql: str, /, **params: Any) -> Sequence[Any]:
+        statement, names = _prepare(sql)
+        values = [orjson.dumps(v).decode() if isinstance(v := params[name], list) else v for name in names]
+        return self._connection.execute(statement, values).fetchall()
+
+    def serialize(self, name: str) -> None:
+        pass  # Every write here already waits for all others.
+
+    def write(self, write: Write, rows: list[tuple[Any, ...]]) -> None:
+        self._connection.executemany(_row_by_row(write), rows)
+
+
+@lru_cache(maxsize=2048)
+def _prepare(sql: str) -> tuple[str, list[str]]:
+    sql = re.sub(r"= ANY\((:\w+)\)", r"IN (SELECT value FROM json_each(\1))", sql)
+    return numbered(re.sub(r"FOR UPDATE( SKIP LOCKED)?", "", sql).replace("DATABASE_NOW", _NOW), "?")
+
+
+@cache
+def _row_by_row(write: Write) -> str:
+    return write.sql([f"?{i + 1}" for i in range(len(write.columns))], None)
