@@ -86,6 +86,8 @@ async def resume(desk: Desk, batch_id: str) -> tuple[Row, Problem | None]:
     refusal = None
     # Only runs that have ended by now are taken up, so one that fails again meanwhile is not paid for twice.
     began = clock.now()
+    await desk.database.write(batches.release_brake, batch_id, plan)
+    desk.service.hungry.set()
     for status in ("failed", "cancelled"):
         cursor: str | None = clock.first_id_at(began)
         while cursor:
@@ -103,6 +105,4 @@ async def resume(desk: Desk, batch_id: str) -> tuple[Row, Problem | None]:
 
             answers = await _admit_all(desk, rule_id, ended[::-1], request)
             refusal = refusal or next((answer for answer in answers if isinstance(answer, Problem)), None)
-    await desk.database.write(batches.release_brake, batch_id, plan)
-    desk.service.hungry.set()
     return await desk.database.read(batches.get, batch_id), refusal

@@ -132,7 +132,7 @@ class Desk:
 
 def resumption(run: Row, old_steps: list[dict[str, Any]], plan: Plan, in_batch: bool) -> Request:
     """A new run on the rule as it is now. It keeps each finished step whose kind and schema are unchanged."""
-    shapes = {step["name"]: (step.get("kind", "text"), step.get("schema")) for step in old_steps}
+    shapes = {step["name"]: (step["kind"], step.get("schema")) for step in old_steps}
     same = {
         step.name for step in plan.steps if shapes.get(step.name) == (step.spec.kind, step.spec.output_schema)
     }

@@ -88,6 +88,7 @@ def history(rig):
             id=old_id,
             key="'old-' || n",
             job_id="'keyed-' || md5(n::text)",
+            digest="md5(n::text)",
         )
         _copies(app, "calls", MILLION, "TRUE", id=old_id, run_id=old_id)
         _copies(app, "rules", 10_000, "TRUE", id="'rule-' || n", position=old_id)
@@ -140,6 +141,7 @@ QUESTIONS = (
     "by=day,rule,model&tz=Asia/Kolkata",
     "by=hour,model",
     "by=day,rule,tag,model",
+    "by=day,rule,tag,model&tz=Asia/Kolkata",
     "by=hour,rule,tag,model",
     "by=label.customer",
     "by=label.customer&since=20d&tz=Asia/Kolkata",

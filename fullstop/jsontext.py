@@ -8,6 +8,11 @@ dumps = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", "
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
 
 
+def same(first: Any, second: Any) -> bool:
+    """Unlike `==`, this tells 1 from true."""
+    return bool(first == second) and _canonical(first) == _canonical(second)
+
+
 def digest(value: Any) -> str:
     """The same for equal JSON values, whatever the order of their keys."""
     return hashlib.sha256(_canonical(value).encode()).hexdigest()[:32]

@@ -1,5 +1,8 @@
 """The stated limits on input, each above what users really bring. docs/guarantees.md lists them."""
 
+import math
+import re
+from collections.abc import Collection
 from typing import Any
 
 BODY_BYTES = 64 * 2**20
@@ -16,16 +19,30 @@ TEMPLATE_STEP = 300
 MAX_TOKENS = 10_000_000
 BATCH_ITEMS = 1000
 WAIT_SECONDS = 60
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def check_shape(value: Any) -> None:
-    """Refuse parsed JSON or YAML that is too deep or has too many values, aliases counted in full."""
+    """Refuse parsed data that JSON cannot hold, or that is too deep or too many, aliases counted in full."""
     level, count = [value], 0
     for _ in range(NESTING + 1):
-        containers = [v.values() if isinstance(v, dict) else v for v in level if isinstance(v, dict | list)]
+        containers: list[Collection[Any]] = []
+        for item in level:
+            if isinstance(item, str):
+                if not item.isascii() and _SURROGATE.search(item):
+                    raise ValueError("holds text that is not valid Unicode")
+            elif isinstance(item, dict):
+                containers += (item.keys(), item.values())
+                count += len(item)
+            elif isinstance(item, list):
+                containers.append(item)
+                count += len(item)
+            elif not (
+                item is None or isinstance(item, int) or (isinstance(item, float) and math.isfinite(item))
+            ):
+                raise ValueError(f"holds {str(item)[:40]}, which is not a JSON value")
         if not containers:
             return
-        count += sum(map(len, containers))
         if count > JSON_VALUES:
             raise ValueError(f"holds more than {JSON_VALUES:,} values")
         level = [item for container in containers for item in container]

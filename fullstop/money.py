@@ -12,8 +12,8 @@ def ticks(amount: Decimal | float) -> int:
 
 
 def usd(amount: int | None) -> str | None:
-    if amount is None:
-        return None
+    if not amount:
+        return None if amount is None else "0"
     whole, fraction = divmod(amount, TICKS_PER_USD)
     return f"{whole}.{fraction:010d}".rstrip("0").rstrip(".")
 

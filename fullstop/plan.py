@@ -194,7 +194,7 @@ class StepPlan:
 class Plan:
     def __init__(self, rule_id: str, rule: Rule, settings: Settings) -> None:
         """Raises a 422 Problem that names the field."""
-        written = rule.as_written()
+        written = rule.document()
         self.rule_id = rule_id
         self.source = jsontext.dumps({name: written[name] for name in _VERSIONED if name in written})
         self.version = jsontext.digest([rule_id, self.source])[:20]

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, Discriminator, Field, StringConstraints, Tag, field_validator
 
-from fullstop import clock, jsontext, limits
+from fullstop import clock, limits
 from fullstop.providers import Price, Strict, Url, Usd
 
 RULE_ID = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
@@ -32,10 +32,6 @@ def _no_nul(text: str) -> str:
 
 def _json(value: dict[str, Any]) -> dict[str, Any]:
     limits.check_shape(value)
-    try:
-        jsontext.dumps(value).encode()
-    except (ValueError, TypeError):
-        raise ValueError("must be JSON: no NaN, no infinity, and text that is valid Unicode") from None
     return value
 
 
@@ -132,8 +128,9 @@ class Rule(Strict):
             raise ValueError(f"{reason}. Write a cron expression, such as '0 9 * * *'") from None
         return _no_nul(schedule)
 
-    def as_written(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+    def document(self) -> dict[str, Any]:
+        """With the defaults filled in, so that a later release's defaults cannot change a stored rule."""
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True)
 
 
 class Generate(Strict):

@@ -226,7 +226,7 @@ class Named(dict[str, Any]):
 
 def _absent(obj: Any, name: Any) -> str:
     if isinstance(obj, Named):
-        return f"{obj.name}.{name} is missing"
+        return f"{obj.name}.{repr(str(name)[:80])[1:-1]} is missing"
     return f"the value has no {'item' if isinstance(name, int) else 'field'} {str(name)[:80]!r}"
 
 

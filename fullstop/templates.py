@@ -6,7 +6,7 @@ from typing import Any
 import jinja2
 from jinja2 import nodes
 
-from fullstop import sandbox
+from fullstop import jsontext, sandbox
 from fullstop.errors import TemplateError
 
 
@@ -48,12 +48,13 @@ class Template:
             return self._source
         sandbox.start_meter()
         try:
-            return self._compiled.render(
+            text = self._compiled.render(
                 inputs=sandbox.Named("inputs", inputs), steps=sandbox.Named("steps", steps)
             )
         except Exception as error:
             # Whatever an expression raises on this data is the template's fault, not the service's.
             raise TemplateError(str(error)[:300] or type(error).__name__) from None
+        return jsontext.whole_characters(text)
 
 
 def _fields(node: nodes.Node, root: str) -> Iterator[str]:

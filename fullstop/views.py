@@ -8,7 +8,6 @@ from typing import Any
 import orjson
 
 from fullstop import clock, jsontext, signing
-from fullstop.ledger.deltas import MEASURES
 from fullstop.ledger.usage import tag
 from fullstop.money import total_usd, usd
 from fullstop.plan import Plan
@@ -73,7 +72,7 @@ def call(row: Row) -> Row:
         "key": row["key"] or None,
         "labels": orjson.loads(row["labels"]),
         "step": row["step"],
-        "tag": tag(row),
+        "tag": tag(row["step"], row["outcome"]),
         **{name: row[name] for name in ("outcome", "provider", "model", "finish_reason", *_TOKENS)},
         "cost_usd": usd(row["cost"]),
         "latency_ms": row["latency_ms"],
@@ -86,13 +85,14 @@ def call(row: Row) -> Row:
 
 
 def sums(item: Row) -> Row:
-    return {name: value for name, value in item.items() if name not in MEASURES} | {
-        **{name: item[name] for name in ("calls", "input_tokens", "output_tokens", "reasoning_tokens")},
-        "cost_usd": total_usd(item["cost"], item["unpriced_calls"]),
-        # Calls with no known cost may or may not be waste, so this follows the cost's own null.
-        "wasted_cost_usd": usd(item["wasted_cost"]) if item["cost"] or not item["unpriced_calls"] else None,
-        "unpriced_calls": item["unpriced_calls"],
-    }
+    shown = item.copy()
+    del shown["latency_ms"]
+    cost, wasted, unpriced = shown.pop("cost"), shown.pop("wasted_cost"), shown.pop("unpriced_calls")
+    shown["cost_usd"] = total_usd(cost, unpriced)
+    # Calls with no known cost may or may not be waste, so this follows the cost's own null.
+    shown["wasted_cost_usd"] = shown["cost_usd"] and usd(wasted)
+    shown["unpriced_calls"] = unpriced
+    return shown
 
 
 def batch(row: Row) -> Row:
@@ -111,7 +111,7 @@ def batch(row: Row) -> Row:
 
 
 def rule(row: Row, plan: Plan | None, seen_reasoning: Container[str]) -> Row:
-    """The rule as written, and what follows from it. Sent back by PUT, the added fields are ignored."""
+    """The stored rule, and what follows from it. Sent back by PUT, the added fields are ignored."""
     warnings = [] if plan else ["This process cannot compile the rule. Check the providers in fullstop.toml."]
     arms: list[Row] = []
     for step in plan.steps if plan else ():
@@ -123,16 +123,9 @@ def rule(row: Row, plan: Plan | None, seen_reasoning: Container[str]) -> Row:
             if missing := arm.provider.missing_setting():
                 warnings.append(f"{missing} is not set here. The worker needs it for {arm.provider.name}.")
     spec: dict[str, Any] = json.loads(row["spec"])
-    defaults: Row = {
-        "inputs": {},
-        "daily_cap": None,
-        "daily_budget_usd": None,
-        "timezone": "UTC",
-        "schedule": None,
-    }
     return {
         "id": row["id"],
-        **(defaults | {"paused": False, "webhook": None, "reuse_seconds": 0} | spec),
+        **(dict.fromkeys(("daily_cap", "daily_budget_usd", "schedule", "webhook")) | spec),
         "version": row["version"],
         "updated_at": clock.rfc3339(row["updated_at"]),
         "next_run_at": clock.rfc3339(row["next_run_at"]),

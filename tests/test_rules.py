@@ -134,7 +134,7 @@ def test_apply_takes_json_and_toml(app, tmp_path):
     )
     for kind in ("json", "toml"):
         app.cli("apply", tmp_path / f"a.{kind}")
-        assert app.get(f"/rules/from-{kind}")["steps"] == [PLAIN]
+        assert app.get(f"/rules/from-{kind}")["steps"][0].items() >= PLAIN.items()
 
 
 @serve_only

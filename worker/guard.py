@@ -3,7 +3,7 @@
 import json
 import re
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import jsonschema_rs
 
@@ -112,11 +112,10 @@ def _without_thinking(text: str) -> str:
 
 def _parsed(text: str, validator: jsonschema_rs.Validator) -> Verdict:
     try:
-        value = json.loads(_unfenced(text), parse_constant=_not_a_number)
-        limits.check_shape(value)
+        value = json.loads(_unfenced(text))
         if "\\ud" in text or "\\uD" in text:
             value = json.loads(jsontext.whole_characters(jsontext.dumps(value)))
-        jsontext.dumps(value)  # 1e999 parses, as infinity.
+        limits.check_shape(value)
     except (ValueError, RecursionError) as error:
         why = error.msg if isinstance(error, json.JSONDecodeError) else str(error)[:100]
         return Verdict("invalid", f"the text is not JSON ({why}). It starts: {text[:120]!r}")
@@ -143,7 +142,3 @@ def _unfenced(text: str) -> str:
     if text.startswith("```") and text.endswith("```"):
         return re.sub(r"^json", "", text[3:-3], flags=re.IGNORECASE)
     return text
-
-
-def _not_a_number(word: str) -> NoReturn:
-    raise ValueError(f"{word} is not a JSON number")

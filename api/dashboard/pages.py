@@ -68,7 +68,7 @@ def _money(amount: str | None) -> str:
     if amount is None:
         return "unknown"
     value = Decimal(amount)
-    if value >= 1 or not value:
+    if value >= Decimal("0.1") or not value:
         return f"${value:,.2f}"
     return f"${value:.4f}" if value >= Decimal("0.0001") else "<$0.0001"
 

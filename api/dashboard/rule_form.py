@@ -18,7 +18,11 @@ Fields = dict[str, str]
 def to_fields(rule: Row) -> Fields:
     def data(value: Any, name: str) -> str:
         indent = 2 if name in ("inputs", "schema") else None
-        return "" if value is None else json.dumps(value, ensure_ascii=False, indent=indent)
+        return (
+            ""
+            if value is None or (name == "inputs" and not value)
+            else json.dumps(value, ensure_ascii=False, indent=indent)
+        )
 
     fields = {name: str(rule.get(name, "")) for name in _RULE_TEXT} | {
         "paused": "on" * rule.get("paused", False)

@@ -38,8 +38,7 @@ def _json_lines(path: Path, file: TextIO) -> Iterator[tuple[int, dict[str, Any]]
     for line, text in enumerate(file, 1):
         if text.strip():
             try:
-                row = json.loads(text)
-                json.dumps(row, allow_nan=False, ensure_ascii=False).encode()
+                limits.check_shape(row := json.loads(text))
             except (ValueError, RecursionError) as error:
                 raise ConfigError(
                     f"{path}, line {line}: it is not JSON ({getattr(error, 'msg', error)})."

@@ -1,6 +1,5 @@
 """The commands about rules: apply and probe."""
 
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,10 +24,6 @@ def apply(file: Path, as_json: Json = False) -> None:
         for rule_id, rule in rules.items():
             try:
                 client.request("PUT", f"/rules/{segment(rule_id)}", json=rule, params={"dry_run": True})
-            except (TypeError, ValueError) as error:
-                problems.append(
-                    f"{file}: rule {rule_id}: it holds a value that JSON cannot ({error}); quote it"
-                )
             except Problem as problem:
                 if problem.status not in (404, 413, 422):
                     raise
@@ -69,7 +64,7 @@ def probe(
         cost = estimate["worst_case_usd"]
         price = "an unknown amount, since a model has no known price" if cost is None else f"up to ${cost}"
         say(f"This makes {len(estimate['arms'])} paid calls and may cost {price}.", err=True)
-        if not yes and not (sys.stdin.isatty() and typer.confirm("Go on?", err=True)):
+        if not yes and not _agrees():
             raise ConfigError("Nothing was sent. Pass --yes to go on without being asked.")
         run = client.wait(client.request("POST", path, json=body)["run"]["id"], check=False)
         calls = client.request("GET", "/usage/calls", params={"run": run.id, "limit": 1000})["items"][::-1]
@@ -88,6 +83,13 @@ def probe(
         if (missed := len(estimate["arms"]) - len(calls)) > 0:
             say(f"\n{missed} of the arms were not called.")
     raise typer.Exit(1 if run.error else 0)
+
+
+def _agrees() -> bool:
+    try:
+        return typer.confirm("Go on?", err=True)
+    except typer.Abort:
+        return False
 
 
 def _probed(call: dict[str, Any]) -> list[Any]:

@@ -24,6 +24,9 @@ CUBES = {
     "rule": ("rule_id",),
     "model": ("provider", "model"),
     "tag": ("step", "outcome"),
+    "rule_model": ("rule_id", "provider", "model"),
+    "tag_model": ("step", "provider", "model", "outcome"),
+    "rule_tag": ("rule_id", "step", "outcome"),
     "full": DIMENSIONS,
 }
 _KEY = ("cube", "period", *DIMENSIONS, "label")

@@ -56,7 +56,7 @@ def _item(arm: ArmPlan, rows: list[Row], seen_reasoning: Container[str]) -> Row:
         # A cut-off answer shows only that it needed more, so it gets twice the margin.
         judged.append((-_ORDER.index(verdict), used / cap, cap, 4 * row["max_tokens"] if cut else 2.5 * used))
     worst, share, cap, _ = max(judged)
-    needed = int(-(-max(item[3] for item in judged) // 256) * 256)
+    needed = int(-(-max(item[3] for item in judged) // 100) * 100)
     output = sum(row["output_tokens"] for row in rows)
     return {
         "rule": rows[0]["rule_id"],

@@ -5,10 +5,11 @@ end, and the mixes of labels that no cube keeps, come from the rows themselves.
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import chain
-from operator import add
+from operator import add, itemgetter
 from typing import Any
 
 from fullstop import clock
@@ -62,25 +63,35 @@ def rollup(tx: Tx, question: Question) -> tuple[list[Row], Row]:
     for cell in _cells(tx, question):
         key, values = cell[:-width], cell[-width:]
         sums[key] = tuple(map(add, sums[key], values)) if key in sums else values
-    names = [*question.columns, *(f"label.{name}" for name in question.labels)]
-    times: dict[int, Row] = {}
-    items = []
-    for (slot, *found), values in sums.items():
-        if values[0]:
-            if slot not in times:
-                moment = slot * clock.SECOND
-                hour = f"{clock.to_datetime(moment):%Y-%m-%dT%H:%M:%SZ}"
-                times[slot] = {"day": clock.day_of(moment, question.timezone), "hour": hour}
-            known = dict(zip(names, found, strict=True), **times[slot])
-            known["rule"] = known.get("rule_id")
-            if "tag" in question.by:
-                known["tag"] = tag(known)
-            items.append(
-                {name: known[name] for name in question.by} | dict(zip(MEASURES, values, strict=True))
-            )
-    when = question.unit or "cost"
-    items.sort(key=lambda item: (item[when], item["cost"], item["calls"]), reverse=True)
-    return items, {name: sum(item[name] for item in items) for name in MEASURES}
+    # Latest first, then dearest first. An answer can have 100,000 items, so this loop is kept lean.
+    order = itemgetter(MEASURES.index("cost"), MEASURES.index("calls"))
+    cells = [cell for cell in sums.items() if cell[1][0]]
+    cells.sort(key=lambda cell: (cell[0][0], order(cell[1])), reverse=True)
+    readers = [_reader(question, name) for name in question.by]
+    names = (*question.by, *MEASURES)
+    items = [
+        dict(zip(names, (*[read(key) for read in readers], *values), strict=True)) for key, values in cells
+    ]
+    total = [sum(column) for column in zip(*sums.values(), strict=True)] or [0] * width
+    return items, dict(zip(MEASURES, total, strict=True))
+
+
+def _reader(question: Question, name: str) -> Callable[[tuple[Any, ...]], Any]:
+    """Gives one of the `by` fields from a cell's slot and columns."""
+    columns = ["slot", *question.columns, *(f"label.{label}" for label in question.labels)]
+    if name == "tag":
+        step, outcome = columns.index("step"), columns.index("outcome")
+        return lambda key: tag(key[step], key[outcome])
+    if name not in ("day", "hour"):
+        return itemgetter(columns.index(_COLUMNS.get(name, (name,))[0]))
+
+    @cache
+    def when(slot: int) -> str:
+        if name == "day":
+            return clock.day_of(slot * clock.SECOND, question.timezone)
+        return f"{clock.to_datetime(slot * clock.SECOND):%Y-%m-%dT%H:%M:%SZ}"
+
+    return lambda key: when(key[0])
 
 
 def _cells(tx: Tx, question: Question) -> Cells:

@@ -7,8 +7,8 @@ from fullstop.store import pages
 from fullstop.store.tx import Row, Tx
 
 
-def tag(call: Row) -> str:
-    return str(call["step"] if call["outcome"] == "ok" else f"{call['step']}:{call['outcome']}")
+def tag(step: str, outcome: str) -> str:
+    return step if outcome == "ok" else f"{step}:{outcome}"
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """Admit: one transaction checks the caps and writes each run with its marker."""
 
 import json
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,7 +45,10 @@ class Request:
         self.idempotency_id = self.idempotency_key and jsontext.digest([self.job_id, self.idempotency_key])
 
     def digest_of(self, inputs: dict[str, Any]) -> str:
-        return jsontext.digest([self.probe, self.plan.defaults | inputs])
+        """An input that repeats its default is the same as one left out."""
+        defaults = self.plan.defaults
+        repeated = {k for k in inputs.keys() & defaults.keys() if jsontext.same(inputs[k], defaults[k])}
+        return jsontext.digest([self.job_id, {k: value for k, value in inputs.items() if k not in repeated}])
 
     def asks_for(self, run: Row) -> bool:
         return run["probe"] == self.probe and self.digest_of(json.loads(run["inputs"])) == self.digest
@@ -151,19 +155,24 @@ class _Admission:
             seconds = self.rules[request.plan.rule_id]["reuse_seconds"]
         return self.now - seconds * clock.SECOND if seconds else None
 
-    def _find_reusable(self, requests: list[Request]) -> dict[tuple[str, str], Row]:
-        if not (wanted := [r for r in requests if self._reuse_since(r) is not None]):
-            return {}
-        ids = self.tx.column(
-            "SELECT max(id) FROM runs WHERE job_id = ANY(:jobs) AND status = 'succeeded'"
-            " AND digest || version = ANY(:matches) GROUP BY job_id, digest",
-            jobs=[r.job_id for r in wanted],
-            matches=list({r.digest + r.plan.version for r in wanted}),
+    def _find_reusable(self, requests: list[Request]) -> dict[str, Row]:
+        wanted = defaultdict(list)
+        for request in requests:
+            if self._reuse_since(request) is not None:
+                wanted[request.plan.version].append(request.digest)
+        sql = (
+            "SELECT (SELECT id FROM runs WHERE digest = asked.value AND version = :version"
+            f" AND status = 'succeeded' ORDER BY id DESC LIMIT 1) FROM {self.tx.each('digests')} AS asked"
         )
-        return {(run["job_id"], run["digest"]): run for run in self.tx.fetch("runs", ids).values()}
+        ids = [
+            i
+            for version, digests in wanted.items()
+            for i in self.tx.column(sql, version=version, digests=digests)
+        ]
+        return {run["digest"]: run for run in self.tx.fetch("runs", filter(None, ids)).values()}
 
     def _reuse(self, request: Request, rule: Row) -> Admitted | None:
-        run, since = self.reusable.get((request.job_id, request.digest)), self._reuse_since(request)
+        run, since = self.reusable.get(request.digest), self._reuse_since(request)
         if run is None or since is None or run["finished_at"] < since:
             return None
         if run["version"] != rule["version"] or not request.asks_for(run):

@@ -44,7 +44,7 @@ def row_for(rule: Rule, plan: Plan, old: Row | None, position: str) -> Row:
         next_run_at = old["next_run_at"] if same else next_tick(rule.schedule, rule.timezone, now)
     return old | {
         "id": plan.rule_id,
-        "spec": jsontext.dumps(rule.as_written()),
+        "spec": jsontext.dumps(rule.document()),
         "version": plan.version,
         "daily_cap": rule.daily_cap,
         "daily_budget": None if rule.daily_budget_usd is None else ticks(rule.daily_budget_usd),

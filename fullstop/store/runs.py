@@ -32,7 +32,7 @@ def by_ids(tx: Tx, ids: list[str]) -> list[Row | None]:
 
 def latest(tx: Tx, asked: list[tuple[str, str]]) -> list[tuple[bool, Row | None]]:
     """For each rule id and job id: whether the rule exists, and the live or latest run."""
-    jobs = "unnest(CAST(:jobs AS TEXT[])) AS job(value)" if tx.postgres else "json_each(:jobs) AS job"
+    jobs = f"{tx.each('jobs')} AS job"
     found = tx.rows(
         f"SELECT runs.*, rules.deleted FROM {jobs} CROSS JOIN runs CROSS JOIN rules WHERE runs.id = coalesce("
         " (SELECT run_id FROM markers WHERE job_id = job.value),"

@@ -57,6 +57,7 @@ class Runs(SQLModel, table=True):
     # No index names a column that a successful run updates, so PostgreSQL updates such rows in place.
     __table_args__ = (
         Index("runs_of_job", "job_id", "id"),
+        Index("runs_of_inputs", "digest", "id"),
         Index("runs_of_rule", "rule_id", "id"),
         _partial("runs_of_key", "key", "id", where="key <> ''"),
         _partial("runs_of_batch", "batch_id", "id", where="batch_id IS NOT NULL"),
@@ -70,7 +71,7 @@ class Runs(SQLModel, table=True):
     version: str = _text()
     probe: str | None = _text()
     status: str = _text()
-    digest: str | None = _text()  # Of the inputs with the defaults filled in. NULL once pruned.
+    digest: str | None = _text()  # Of the job id and the inputs. NULL once pruned.
     labels: str = _text()
     batch_id: str | None = _text()
     resumed_from: str | None = _text()

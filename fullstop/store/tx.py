@@ -58,6 +58,12 @@ class Tx(ABC):
     def serialize(self, name: str) -> None:
         """Wait until no other transaction holds `name`."""
 
+    def each(self, parameter: str) -> str:
+        """A table of a list of texts, in a column named `value`."""
+        if self.postgres:
+            return f"(SELECT unnest(CAST(:{parameter} AS TEXT[])) AS value)"
+        return f"json_each(:{parameter})"
+
     def rows(self, sql: str, /, **params: Any) -> list[Row]:
         found = self.run(sql, **params)
         names = list(found[0].keys()) if found else []

@@ -57,6 +57,7 @@ def upgrade() -> None:
     )
     _index("runs_failed", "runs", "id", "error IS NOT NULL")
     _index("runs_of_batch", "runs", "batch_id id", "batch_id IS NOT NULL")
+    _index("runs_of_inputs", "runs", "digest id")
     _index("runs_of_job", "runs", "job_id id")
     _index("runs_of_key", "runs", "key id", "key <> ''")
     _index("runs_of_rule", "runs", "rule_id id")
