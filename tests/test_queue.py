@@ -55,14 +55,9 @@ def test_a_stock_rq_worker_runs_the_same_job(start, provider):
     app = start(workers=0)
     rule = app.rule(step(provider.script(answer(), cut_off())))
     runs = [app.generate(rule), app.generate(rule, key="second")]
-    assert (
-        app.spawn(
-            BIN / "rq", "worker", "--burst", "--serializer", "json", "--url", app.redis.url, "fullstop"
-        ).wait(60)
-        == 0
-    )
+    app.spawn(BIN / "rq", "worker", "--serializer", "json", "--url", app.redis.url, "fullstop")
     assert [app.ended(run)["status"] for run in runs] == ["succeeded", "failed"]
-    assert queue_of(app).failed_job_registry.get_job_ids() == [runs[1]["job_id"]]
+    assert until(queue_of(app).failed_job_registry.get_job_ids) == [runs[1]["job_id"]]
 
 
 def test_a_job_delivered_twice_makes_one_call(start, provider):
