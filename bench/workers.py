@@ -52,7 +52,7 @@ def fullstop(rig, delay, concurrency, limits=None, sqlite=False, workers=1):
         app.start(workers=0)
         app.rule(STEP, id="bench", **limits or {})
         stop(app.api)
-        fill_queue(app, "bench", jobs := 22_000 if delay else 30_000)
+        fill_queue(app, "bench", jobs := 25_000)
         pids = [app.start_worker(concurrency, wait=False).pid for _ in range(workers)]
         return _measure(rig, app, pids, "runs", 1e6, delay, concurrency * workers, jobs)
 
@@ -105,10 +105,14 @@ def compare(rig, delay):
         "Fullstop, with a cap and a budget": {"limits": LIMITS},
         "`fullstop serve` on SQLite": {"sqlite": True},
     }
+    if delay:
+        # 2,000 jobs of 2 s cannot end faster than 1,000 a second, whatever the worker.
+        variants["Fullstop, with more in flight"] = {"concurrency": 3000}
+    variants = {name: {"concurrency": ours} | options for name, options in variants.items()}
     # Rounds are interleaved, so that a noisy minute does not fall on one contender.
     for turn in range(rig.repeats):
         for name, options in variants.items():
-            samples.setdefault(name, []).append(fullstop(rig, delay, ours, **options))
+            samples.setdefault(name, []).append(fullstop(rig, delay, **options))
         for name in PEERS if turn else ():
             samples[name].append(peer(rig, name, delay, chosen[name]))
     best = max(statistics.median(sample.rate for sample in samples[name]) for name in PEERS)
@@ -123,7 +127,7 @@ def compare(rig, delay):
     )
     heading(f"One worker process, {f'{delay} s' if delay else 'instant'} provider", *columns)
     for name in (*variants, *PEERS):
-        _report(name, chosen.get(name, ours), samples[name], best)
+        _report(name, chosen.get(name) or variants[name]["concurrency"], samples[name], best)
 
 
 def instant(rig):

@@ -70,6 +70,8 @@ class Provider(Strict):
     effort_parameter: Literal["reasoning_effort", "reasoning", "thinking", "none"] = "reasoning_effort"
     structured_output: Literal["json_schema", "json_object", "none"] = "json_schema"
     stream_usage: bool = True
+    # False for a chat server that ends its streams without `data: [DONE]`.
+    stream_done: bool = True
     images: Literal["images", "text"] | None = None
     # Its id in genai-prices.
     price_list: str | None = None

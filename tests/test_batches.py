@@ -207,6 +207,7 @@ def test_a_catalogue_reads_the_same_however_it_was_saved(app, provider, tmp_path
         (b"sku,name\n1,a\n,b\n", "line 3: it has no sku"),
         (b"sku,name\n1,a\n2,b,c\n", "line 3: it has more cells"),
         (b'sku,name\n1,"a\n2,b\n', "line 2: a quoted cell"),
+        (b"sku,name,price\n1,a,5\nTotal,,5\n", "line 3: 'Total' looks like a footer"),
         (b"sku,name,name\n1,a,b\n", "two columns are named 'name'"),
         ("sku,name\n1,ถ้วย\n".encode("cp874"), "Save it as UTF-8"),
     ],

@@ -13,7 +13,7 @@ MODEL = os.environ.get("REAL_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 @pytest.mark.skipif(not URL, reason="REAL_MODEL_URL is not set")
 @pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])
 def test_a_real_model_answers_and_is_cut_off_by_a_cap_of_five(start, stream):
-    app = start(config=f'providers.local.base_url = "{URL}"')
+    app = start(config=f'providers.local = {{base_url = "{URL}", stream_done = false}}')
     arm = {"model": f"local/{MODEL}", "stream": stream}
     whole = app.run(
         app.rule(step(arm, prompt="What is the capital of France? Answer in one sentence.", max_tokens=200))

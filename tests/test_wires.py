@@ -264,3 +264,12 @@ def test_no_connection_is_free_and_is_tried_again(start):
 
 def test_a_stream_ends_at_its_terminal_event_even_if_the_server_keeps_the_line(call):
     assert call(answer(stream=True, drip=0.05), stream=True)[1]["outcome"] == "ok"
+
+
+def test_a_server_that_sends_no_done_can_be_declared(start, provider):
+    app = start(config="providers.openai.stream_done = false")
+    whole = events("chat", ["Whole."])
+    script = provider.script(Reply(sse(whole[:-1])), Reply(sse(whole[:1])))
+    rule = app.rule(step({"model": script.model, "stream": True}))
+    assert app.run(rule)["outputs"] == {"caption": "Whole."}
+    assert app.run(rule)["error"]["code"] == "unknown"

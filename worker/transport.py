@@ -4,7 +4,6 @@ import asyncio
 import json
 import math
 import time
-from collections.abc import Callable
 from contextlib import aclosing, suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
@@ -20,7 +19,8 @@ from fullstop.plan import ArmPlan, Prompt
 from . import wires
 from .completion import Completion
 from .google_tokens import GoogleTokens
-from .wires.reading import Events, Malformed, read_fault
+from .wires.reading import Malformed, read_fault
+from .wires.streams import Events
 
 # Only connecting has its own limit. The step's time is one total deadline, which no byte extends.
 _TIMEOUT = {"timeout": httpx.Timeout(None, connect=10).as_dict()}
@@ -37,48 +37,48 @@ _READ_ON_A_THREAD = 2**20
 class Transport:
     def __init__(self) -> None:
         # Passing `transport=` to a plain client would drop HTTPS_PROXY. This client keeps it.
-        self._client = HttpxAiohttpClient(limits=_LIMITS)
-        self._google = GoogleTokens()
+        self.client = HttpxAiohttpClient(limits=_LIMITS)
+        self.google = GoogleTokens()
 
     async def prepare(self, arm: ArmPlan, prompt: Prompt, cap: int | None) -> "Exchange":
         """Build the request. Whatever is wrong with it is raised here, before its usage row is opened."""
-        wire, provider = wires.named(arm.wire), arm.provider
-        path, body, headers = wire.build(arm, prompt, cap)
-        url, content = provider.url(path), to_json(wires.merged(body, arm.spec.params))
-        await self._google.token(arm)
-
-        async def request(completion: Completion) -> httpx.Request:
-            # Asked for again now, since a token can expire while the call waits for its turn.
-            completion.token = await self._google.token(arm)
-            sent = _HEADERS | headers | provider.request_headers(completion.token)
-            return httpx.Request("POST", url, headers=sent, content=content, extensions=_TIMEOUT)
-
-        return Exchange(self._client, wire, request)
+        path, body, headers = wires.named(arm.wire).build(arm, prompt, cap)
+        await self.google.token(arm)
+        content = to_json(wires.merged(body, arm.spec.params))
+        return Exchange(self, arm, arm.provider.url(path), headers, content)
 
     async def close(self) -> None:
-        await self._client.aclose()
+        await self.client.aclose()
 
 
 class Exchange:
     """Fills a Completion. After `send`, however that ended, `read` makes the most of what arrived."""
 
-    def __init__(self, client: httpx.AsyncClient, wire: wires.Wire, request: Callable[..., Any]) -> None:
+    def __init__(
+        self, transport: Transport, arm: ArmPlan, url: httpx.URL, headers: dict[str, str], content: bytes
+    ) -> None:
         self.completion = Completion()
         self.started = False
-        self._client, self._wire, self._request = client, wire, request
+        self._transport, self._arm, self._wire = transport, arm, wires.named(arm.wire)
+        self._url, self._headers, self._content = url, headers, content
         self._chunks: list[bytes] = []
         self._events: Events | None = None
 
     async def send(self) -> None:
-        completion, host = self.completion, "the provider"
+        completion = self.completion
         try:
-            request = await self._request(completion)
-            host, self.started = request.url.netloc.decode(), True
-            async with aclosing(await self._client.send(request, stream=True)) as response:
+            # Asked for again now, since a token can expire while the call waits for its turn.
+            completion.token = await self._transport.google.token(self._arm)
+            headers = _HEADERS | self._headers | self._arm.provider.request_headers(completion.token)
+            request = httpx.Request(
+                "POST", self._url, headers=headers, content=self._content, extensions=_TIMEOUT
+            )
+            self.started = True
+            async with aclosing(await self._transport.client.send(request, stream=True)) as response:
                 await self._collect(response)
         except Exception as error:
             # httpx.ConnectError is also raised when the server read the whole request and hung up.
-            cause = error.__cause__ or error
+            cause, host = error.__cause__ or error, self._url.netloc.decode()
             if not self.started or isinstance(
                 cause, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError
             ):
@@ -104,7 +104,7 @@ class Exchange:
                 if not (chunk := chunk.removeprefix(b"\xef\xbb\xbf").lstrip()):
                     continue
                 if response.is_success and chunk[:1] in b"deir:":
-                    self._events = Events(self._wire.Stream())
+                    self._events = Events(self._wire.Stream(self._arm.provider))
             if self._events is None:
                 self._chunks.append(chunk)
             else:

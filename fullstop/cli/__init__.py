@@ -32,6 +32,7 @@ for command in (
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="fullstop")
     except FullstopError as error:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -14,6 +15,7 @@ from fullstop.files import opened
 Rows = Iterator[tuple[int, str, dict[str, Any]]]
 _DELIMITERS = ",;\t|"
 _LINES_BEFORE_HEADER = 50
+_NOT_A_PRODUCT = re.compile(r"(grand |sub)?totals?:?|sum|```", re.IGNORECASE)
 
 
 def is_json_lines(path: Path) -> bool:
@@ -76,6 +78,9 @@ def _csv(path: Path, file: TextIO, key_column: str, known: set[str]) -> Iterator
             # An empty cell is no input at all, so the rule's default applies.
             row = {name: cell for name, cell in zip(names, cells, strict=False) if name and cell}
             is_header_again = all(_plain(cell) == _plain(name) for name, cell in row.items())
+            key = row.get(key_column, "")
+            if len(row) < len(names) and _NOT_A_PRODUCT.fullmatch(key):
+                raise ConfigError(f"{path}, line {line}: {key!r} looks like a footer, not a row. Remove it.")
             if not is_header_again:
                 yield line, row
             line = start + reader.line_num + 1

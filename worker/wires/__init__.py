@@ -6,14 +6,16 @@ from importlib import import_module
 from typing import Any, Protocol, cast
 
 from fullstop.plan import ArmPlan, Prompt
+from fullstop.providers import Provider
 
 from ..completion import Completion
-from .reading import Json, Stream
+from .reading import Json
+from .streams import Stream
 
 
 class Wire(Protocol):
     # Rebuilds the plain body from a stream's events, so that both forms are read by the same code.
-    Stream: Callable[[], Stream]
+    Stream: Callable[[Provider], Stream]
 
     def build(self, arm: ArmPlan, prompt: Prompt, cap: int | None) -> tuple[str, Json, dict[str, str]]:
         """The path, the body and any headers of the wire's own."""

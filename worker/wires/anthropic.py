@@ -4,9 +4,10 @@ from typing import Any
 
 from fullstop.plan import ArmPlan, Prompt
 from fullstop.prices import Usage
+from fullstop.providers import Provider
 
 from ..completion import Completion
-from . import reading, schemas
+from . import reading, schemas, streams
 from .reading import Json, child, children, count, needed_text, note_block, text, word
 
 _VERSION = "2023-06-01"
@@ -97,9 +98,9 @@ def _usage(given: Json) -> Usage:
     )
 
 
-class Stream(reading.Stream):
-    def __init__(self) -> None:
-        super().__init__()
+class Stream(streams.Stream):
+    def __init__(self, provider: Provider) -> None:
+        super().__init__(provider)
         self._blocks: list[tuple[Json, list[str]]] = []
         self._usage: Json = {}
         self.usage_is_final = False

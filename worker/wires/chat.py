@@ -3,9 +3,10 @@
 from typing import Any
 
 from fullstop.plan import ArmPlan, Prompt
+from fullstop.providers import Provider
 
 from ..completion import Completion
-from . import openai_style, reading
+from . import openai_style, reading, streams
 from .reading import Json, child, children, note_block, text
 
 
@@ -47,7 +48,7 @@ def _effort(parameter: str, effort: str) -> Json:
 
 
 def read(body: Json, completion: Completion) -> None:
-    reading.read_openai_usage(body, completion)
+    openai_style.read_usage(body, completion)
     completion.request_id = completion.request_id or reading.word(body, "id")
     if not body.keys() & {"choices", "usage", "error"} and body.get("object") != "chat.completion":
         raise reading.Malformed("it has no choices")
@@ -90,9 +91,9 @@ def _blocks(message: Json) -> list[Json]:
     return children(message, "content")
 
 
-class Stream(reading.Stream):
-    def __init__(self) -> None:
-        super().__init__()
+class Stream(streams.Stream):
+    def __init__(self, provider: Provider) -> None:
+        super().__init__(provider)
         self._choice: Json = {}
         self._message: Json = {}
         self._texts: list[str] = []
@@ -107,7 +108,8 @@ class Stream(reading.Stream):
                 # A later "stop" must not hide an earlier "length".
                 if choice.get(name) not in (None, "") and self._choice.get(name) in (None, "stop", {}):
                     self._choice[name] = choice[name]
-            self.ended = self.ended or bool(choice.get("error"))
+            if choice.get("error") or (choice.get("finish_reason") and not self.provider.stream_done):
+                self.ended = True
             self._add_delta(child(choice, "delta"))
         if usage := event.get("usage") or reading.dig(event, "x_groq", "usage"):
             self.top["usage"] = usage

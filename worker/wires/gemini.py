@@ -5,9 +5,10 @@ from typing import Any
 
 from fullstop.plan import ArmPlan, Prompt
 from fullstop.prices import Usage
+from fullstop.providers import Provider
 
 from ..completion import Completion
-from . import reading, schemas
+from . import reading, schemas, streams
 from .reading import Json, child, children, count, listed, note_block, text, word
 
 _BUDGETS = {"minimal": 512, "low": 2048, "medium": 8192, "high": 24_576}
@@ -120,11 +121,11 @@ def _usage(given: Json) -> Usage:
     )
 
 
-class Stream(reading.Stream):
+class Stream(streams.Stream):
     """There is no closing event. A finish reason is the terminal one, and usage may still follow it."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, provider: Provider) -> None:
+        super().__init__(provider)
         self._candidate: Json = {}
         self._parts: list[Any] = []
         self.usage_is_final = False

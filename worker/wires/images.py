@@ -3,8 +3,9 @@
 from fullstop.plan import ArmPlan, Prompt
 
 from ..completion import Completion
-from . import reading
-from .reading import Json, Stream, children, text
+from . import openai_style, reading
+from .reading import Json, children, text
+from .streams import Stream
 
 __all__ = ["Stream", "build", "read"]
 _SIGNATURES = {"/9j/": "image/jpeg", "iVBOR": "image/png", "UklGR": "image/webp", "R0lGO": "image/gif"}
@@ -28,7 +29,7 @@ def build(arm: ArmPlan, prompt: Prompt, cap: int | None) -> tuple[str, Json, dic
 
 
 def read(body: Json, completion: Completion) -> None:
-    reading.read_openai_usage(body, completion)
+    openai_style.read_usage(body, completion)
     for usage in completion.usage:
         if not any(reading.dig(body, "usage", f"{side}_tokens_details") for side in ("output", "completion")):
             usage.output_image_tokens = usage.output_tokens or 0

@@ -1,9 +1,16 @@
-"""What the chat and Responses wires ask for in the same way."""
+"""What the chat, Responses and images wires have in common."""
 
+from typing import Any
+
+from fullstop.money import TICKS_PER_USD, ticks
 from fullstop.plan import ArmPlan, Prompt
+from fullstop.prices import Usage
 
+from ..completion import Completion
 from . import schemas
-from .reading import Json
+from .reading import Json, count, dig
+
+_MOST_USD = 100_000
 
 
 def effort(arm: ArmPlan) -> str | None:
@@ -31,3 +38,46 @@ def output_format(arm: ArmPlan, prompt: Prompt) -> Json | None:
 
 def system(prompt: Prompt, output: Json | None) -> str | None:
     return schemas.system_for(prompt, output.get("schema") if output else None)
+
+
+def read_usage(body: Json, completion: Completion) -> None:
+    """The wires share one shape under two sets of names."""
+    if not isinstance(given := body.get("usage") or dig(body, "x_groq", "usage"), dict):
+        return
+    chat = "prompt_tokens" in given or "completion_tokens" in given
+    sent, received = ("prompt_tokens", "completion_tokens") if chat else ("input_tokens", "output_tokens")
+    inputs, outputs = given.get(f"{sent}_details"), given.get(f"{received}_details")
+    cached = count(inputs, "cached_tokens")
+    usage = Usage(
+        count(given, sent),
+        count(given, received),
+        count(given, "prompt_cache_hit_tokens") if cached is None else cached,
+        count(outputs, "reasoning_tokens"),
+        cache_write_tokens=count(inputs, "cache_write_tokens") or 0,
+        input_image_tokens=count(inputs, "image_tokens") or 0,
+        output_image_tokens=count(outputs, "image_tokens") or 0,
+    )
+    if usage.input_tokens is not None and usage.output_tokens is not None:
+        # xAI and Gemini leave reasoning out of the output count. Mistral's surplus is audio input.
+        surplus = (count(given, "total_tokens") or 0) - usage.input_tokens - usage.output_tokens
+        if surplus > 0 and surplus == count(inputs, "audio_tokens"):
+            usage.input_tokens += surplus
+        elif surplus > 0:
+            usage.output_tokens += surplus
+            usage.reasoning_tokens = usage.reasoning_tokens or surplus
+    completion.usage, completion.cost = [usage], _own_cost(given)
+
+
+def _own_cost(usage: Json) -> int | None:
+    def amount(value: Any) -> int | None:
+        return ticks(value) if type(value) in (int, float) and 0 <= value < _MOST_USD else None
+
+    if type(given := usage.get("cost_in_usd_ticks")) is int and 0 <= given < _MOST_USD * TICKS_PER_USD:
+        return given  # xAI's ticks are the same size as ours.
+    cost = usage.get("cost")
+    cost = amount(cost.get("total_cost") if isinstance(cost, dict) else cost)
+    if usage.get("is_byok") is True:
+        # With the user's own key, OpenRouter's figure is only its fee.
+        upstream = amount(dig(usage, "cost_details", "upstream_inference_cost"))
+        return None if upstream is None else upstream + (cost or 0)
+    return cost

@@ -1,9 +1,10 @@
 """OpenAI's Responses."""
 
 from fullstop.plan import ArmPlan, Prompt
+from fullstop.providers import Provider
 
 from ..completion import Completion
-from . import openai_style, reading
+from . import openai_style, reading, streams
 from .reading import Json, child, children, needed_text, note_block, text
 
 _TERMINAL = ("response.completed", "response.incomplete", "response.failed")
@@ -31,7 +32,7 @@ def build(arm: ArmPlan, prompt: Prompt, cap: int | None) -> tuple[str, Json, dic
 
 
 def read(body: Json, completion: Completion) -> None:
-    reading.read_openai_usage(body, completion)
+    openai_style.read_usage(body, completion)
     completion.request_id = completion.request_id or reading.word(body, "id")
     if not body.keys() & {"output", "status", "error"}:
         raise reading.Malformed("it has no output")
@@ -62,9 +63,9 @@ def read(body: Json, completion: Completion) -> None:
         completion.native_finish_reason = None
 
 
-class Stream(reading.Stream):
-    def __init__(self) -> None:
-        super().__init__()
+class Stream(streams.Stream):
+    def __init__(self, provider: Provider) -> None:
+        super().__init__(provider)
         self._items: list[Json] = []
         self._began: list[Json] = []
 
