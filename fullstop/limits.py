@@ -13,6 +13,8 @@ PAGE_BYTES = 16 * 2**20
 NESTING = 64
 JSON_VALUES = 2_000_000
 PROMPT_CHARACTERS = 8_000_000
+# Characters inside the tags of all of a rule's templates. Compiling them holds the event loop.
+TEMPLATE_CODE = 50_000
 # One unit is a character handled. Every operation and list item costs TEMPLATE_STEP more.
 TEMPLATE_WORK = 150_000_000
 TEMPLATE_STEP = 300

@@ -15,7 +15,7 @@ from fullstop.families import family_of
 from fullstop.prices import Tariff
 from fullstop.rule import Arm, Rule, ScaledCap, Step
 from fullstop.settings import Settings
-from fullstop.templates import Template
+from fullstop.templates import Template, check_code_size
 
 DEFAULT_CAP = 8192
 REASONING_FLOOR = 32_768
@@ -116,10 +116,7 @@ class StepPlan:
             for i, arm in enumerate(step.models)
         ]
         self.validator = _validator(step, f"{field}.schema")
-        sources = {"prompt": step.prompt, "system": step.system}
-        if isinstance(step.max_tokens, ScaledCap):
-            expression = step.max_tokens.items.strip().removeprefix("{{").removesuffix("}}")
-            sources["max_tokens.items"] = f"{{% set n = {expression} %}}{{{{ n }}}}"
+        sources = _text_sources(step)
         # The earlier image steps whose pictures this step is given, by their place in `images`.
         self.image_steps: dict[int, str] = {}
         for i, source in enumerate(step.images):
@@ -200,6 +197,12 @@ class Plan:
         self.version = jsontext.digest([rule_id, self.source])[:20]
         self.defaults = rule.inputs
         self.webhook = rule.webhook
+        try:
+            check_code_size(
+                text for step in rule.steps for text in (*_text_sources(step).values(), *step.images)
+            )
+        except ValueError as error:
+            raise invalid("steps", str(error)) from None
         steps: dict[str, StepPlan] = {}
         for i, step in enumerate(rule.steps):
             steps[step.name] = StepPlan(step, steps, settings, f"steps.{i}")
@@ -222,6 +225,14 @@ class Plan:
                 fix = f"step {error.step} needs it; send it in `inputs` or give the rule a default"
                 raise invalid(missing[1], fix, "missing_input") from None
             raise Problem(422, "template", str(error)) from None
+
+
+def _text_sources(step: Step) -> dict[str, str]:
+    sources = {"prompt": step.prompt, "system": step.system or ""}
+    if isinstance(step.max_tokens, ScaledCap):
+        expression = step.max_tokens.items.strip().removeprefix("{{").removesuffix("}}")
+        sources["max_tokens.items"] = f"{{% set n = {expression} %}}{{{{ n }}}}"
+    return sources
 
 
 def _template(source: str, earlier: Container[str], field: str) -> Template:

@@ -14,6 +14,8 @@ from fullstop.errors import ConfigError, invalid_fields
 from fullstop.files import read_document
 
 Usd = Annotated[Decimal, Field(ge=0, le=100_000_000, allow_inf_nan=False)]
+# Low enough that no count of tokens can overflow a cost.
+Rate = Annotated[Decimal, Field(ge=0, le=100_000, allow_inf_nan=False)]
 
 
 def check_url(url: str) -> str:
@@ -42,11 +44,11 @@ class Strict(BaseModel):
 class Price(Strict):
     """USD per million tokens, or per image."""
 
-    input: Usd | None = None
-    output: Usd | None = None
-    cache_read: Usd | None = None
-    cache_write: Usd | None = None
-    image: Usd | None = None
+    input: Rate | None = None
+    output: Rate | None = None
+    cache_read: Rate | None = None
+    cache_write: Rate | None = None
+    image: Rate | None = None
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

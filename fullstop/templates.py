@@ -1,13 +1,25 @@
 """A step's templates: compiled once, rendered in the sandbox, and asked what they need."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import jinja2
 from jinja2 import nodes
 
-from fullstop import jsontext, sandbox
+from fullstop import jsontext, limits, sandbox
 from fullstop.errors import TemplateError
+
+
+def check_code_size(sources: Iterable[str]) -> None:
+    size = 0
+    for source in sources:
+        with suppress(jinja2.TemplateSyntaxError):  # Compiling it will name the field.
+            for _, kind, text in sandbox.environment.lex(source):
+                if kind not in ("data", "comment") and (size := size + len(text)) > limits.TEMPLATE_CODE:
+                    raise ValueError(
+                        f"the templates hold over {limits.TEMPLATE_CODE:,} characters inside their tags"
+                    )
 
 
 class Template:

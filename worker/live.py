@@ -5,6 +5,8 @@ import base64
 import json
 import logging
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
 from enum import Enum
 from typing import Any, Self, TypeVar
 
@@ -116,16 +118,14 @@ class LiveRun:
 
     async def give_up(self, error: GenerationError) -> None:
         """The marker must clear and the row must settle, even if what the call returned cannot be stored."""
-        last = self.unsaved
-        last.status, last.error = "failed", error.error
-        try:
-            await self.crew.record(last)
-        except Exception:
-            numbers = {name: value for name, value in last.call.items() if not isinstance(value, str)}
-            call = numbers | {"outcome": "error", "message": str(error)}
-            await self.crew.record(
-                Progress(self.id, self.token, last.call_id, call, status="failed", error=last.error)
-            )
+        whole = replace(self.unsaved, status="failed", error=error.error)
+        numbers = {name: value for name, value in whole.call.items() if not isinstance(value, str)}
+        bare = Progress(self.id, self.token, whole.call_id, status="failed", error=error.error)
+        bare.call = {"outcome": "error", "message": str(error)}
+        for progress in (whole, replace(bare, call=numbers | bare.call)):
+            with suppress(Exception):
+                return await self.crew.record(progress)
+        await self.crew.record(bare)
 
     async def hand_back(self) -> None:
         await self.crew.service.database.run(WRITE, give_back, self.id, self.token, patient=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from contextlib import chdir
 
 from fullstop import clock, jsontext
 from fullstop.service import Service
@@ -40,7 +41,8 @@ def call(dice, moment, rule, step, model, outcome, labels):
 
 def with_service(app, work):
     """Run `work(service)` against the app's database."""
-    settings = load_settings(app.env | {"FULLSTOP_DATA_DIR": str(app.folder / ".fullstop")})
+    with chdir(app.folder):
+        settings = load_settings(app.env | {"FULLSTOP_DATA_DIR": str(app.folder / ".fullstop")})
 
     async def run():
         service = Service(settings)
