@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import chain
+from itertools import chain, repeat
 from operator import add, itemgetter
 from typing import Any
 
@@ -63,15 +63,16 @@ def rollup(tx: Tx, question: Question) -> tuple[list[Row], Row]:
     for cell in _cells(tx, question):
         key, values = cell[:-width], cell[-width:]
         sums[key] = tuple(map(add, sums[key], values)) if key in sums else values
-    # Latest first, then dearest first. An answer can have 100,000 items, so this loop is kept lean.
-    order = itemgetter(MEASURES.index("cost"), MEASURES.index("calls"))
-    cells = [cell for cell in sums.items() if cell[1][0]]
-    cells.sort(key=lambda cell: (cell[0][0], order(cell[1])), reverse=True)
-    readers = [_reader(question, name) for name in question.by]
-    names = (*question.by, *MEASURES)
-    items = [
-        dict(zip(names, (*[read(key) for read in readers], *values), strict=True)) for key, values in cells
+    # Latest first, then dearest first. An answer can have 100,000 items, so it is built by column.
+    cost, calls = MEASURES.index("cost"), MEASURES.index("calls")
+    cells = [
+        (key[0], values[cost], values[calls], key, values) for key, values in sums.items() if values[calls]
     ]
+    cells.sort(key=itemgetter(0, 1, 2), reverse=True)
+    keys, measures = [cell[3] for cell in cells], [cell[4] for cell in cells]
+    columns = [*(map(_reader(question, name), keys) for name in question.by), *zip(*measures, strict=True)]
+    names = (*question.by, *MEASURES)
+    items = list(map(dict, map(zip, repeat(names), zip(*columns, strict=True))))
     total = [sum(column) for column in zip(*sums.values(), strict=True)] or [0] * width
     return items, dict(zip(MEASURES, total, strict=True))
 
@@ -149,7 +150,11 @@ def _from_cubes(tx: Tx, question: Question, cube: str, start: int, end: int) -> 
             where.add(f"{column} = ?", value)
         groups = ", ".join(["slot" if question.unit else "0 * period", *columns])
         sums = ", ".join(f"CAST(sum({name}) AS BIGINT)" for name in MEASURES)
-        sql = f"SELECT {groups}, {sums} FROM {asked} CROSS JOIN rollups WHERE {where} GROUP BY {groups}"
+        found = f"rollups WHERE {where}"
+        if tx.postgres:
+            # This makes it look up each period. Left to itself, it scans all history for a few hundred.
+            found = f"LATERAL (SELECT * FROM {found} OFFSET 0) AS found"
+        sql = f"SELECT {groups}, {sums} FROM {asked} CROSS JOIN {found} GROUP BY {groups}"
         return [tuple(row) for row in tx.run(sql, **params, **where.params)]
 
     label = next(iter(question.wanted.labels.values()), None)
@@ -166,20 +171,20 @@ def _from_rows(tx: Tx, question: Question, since: int, until: int) -> Cells:
         return
     where = question.wanted.where(tx).add("id >= ?", clock.first_id_at(since))
     where.add("id < ?", clock.first_id_at(until))
-    # Grouping by the labels' whole text reads them once per group, not once per row.
-    columns = [f"created_at / {_QUARTER}" if question.unit else "0 * created_at", *question.columns]
-    inner = ", ".join([*columns, *(["labels"] if question.labels else [])])
-    sums = ", ".join(f"coalesce(sum({_OF_ROWS.get(name, name)}), 0) AS {name}" for name in MEASURES)
+    # Grouping by the labels' whole text reads them once per group, not once per row. They come first
+    # because SQLite sorts fastest when the first column tells most rows apart.
+    columns = [*(["labels"] if question.labels else []), *question.columns]
+    quarter = f"created_at / {_QUARTER}" if question.unit else "0"
+    grouped = [*columns, quarter] if question.unit else columns
+    sums = [f"coalesce(sum({_OF_ROWS.get(name, name)}), 0) AS {name}" for name in MEASURES]
+    inner = f"SELECT {', '.join([*columns, *sums])}, {quarter} AS quarter FROM calls WHERE {where}"
+    inner += f" GROUP BY {', '.join(grouped)}" if grouped else ""
     groups = ", ".join(["quarter", *question.columns, *(label_sql(tx, name) for name in question.labels)])
-    rows = tx.run(
-        f"SELECT {groups}, {', '.join(f'CAST(sum({name}) AS BIGINT)' for name in MEASURES)} FROM"
-        f" (SELECT {inner.replace(columns[0], columns[0] + ' AS quarter')}, {sums} FROM calls WHERE {where}"
-        f" GROUP BY {inner}) AS sums GROUP BY {groups}",
-        **where.params,
-    )
+    totals = ", ".join(f"CAST(sum({name}) AS BIGINT)" for name in MEASURES)
+    rows = tx.run(f"SELECT {groups}, {totals} FROM ({inner}) AS sums GROUP BY {groups}", **where.params)
     slots: dict[int, int] = {}
-    for quarter, *rest in rows:
-        if quarter not in slots:
-            start = quarter * periods.QUARTER
-            slots[quarter] = next(periods.slots(start, start + 1, question.unit, question.timezone))[0]
-        yield slots[quarter], *rest
+    for number, *rest in rows:
+        if number not in slots:
+            start = number * periods.QUARTER
+            slots[number] = next(periods.slots(start, start + 1, question.unit, question.timezone))[0]
+        yield slots[number], *rest

@@ -44,7 +44,9 @@ class Sqlite:
     def _connect(self) -> sqlite3.Connection:
         self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         connection = sqlite3.connect(self._path, timeout=3, isolation_level=None, cached_statements=500)
-        connection.executescript("PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA cache_size=-16000")
+        connection.executescript(
+            "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL; PRAGMA cache_size=-16000; PRAGMA threads=2"
+        )
         return connection
 
     async def with_sqlalchemy(self, work: Callable[[Connection], T]) -> T:
