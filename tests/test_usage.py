@@ -1,5 +1,6 @@
 """Rollups, exports, headroom, the ranking and the probe."""
 
+import asyncio
 import csv
 import io
 import json
@@ -7,9 +8,11 @@ import random
 from collections import defaultdict
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from functools import partial
 from zoneinfo import ZoneInfo
 
 from fullstop import clock
+from fullstop.ledger import rollups
 
 from .harness import ledger
 from .harness.replies import answer, cut_off, failure
@@ -111,6 +114,27 @@ def test_any_rollup_equals_its_rows(start):
     ]
     by_customer = csv.DictReader(io.StringIO(app.cli("usage", "--by", "label.customer", "--csv").stdout))
     assert {row["label.customer"] for row in by_customer} == {"acme", "'=1+1", "ถ้วย", ""}
+
+
+def test_labelled_calls_never_show_as_unlabelled_while_more_arrive(start):
+    app = start()
+    dice = random.Random(1)
+    call = partial(ledger.call, dice, clock.now() - clock.DAY, "a", "x", "m", "ok", {"customer": "acme"})
+
+    async def ask_while_writing(service):
+        async def write():
+            for _ in range(200):
+                await service.database.write(ledger.write_calls, [call()])
+                await service.fold()
+
+        writing, seen = asyncio.create_task(write()), set()
+        while not writing.done():
+            items, _ = await service.database.report(rollups.rollup, rollups.Question(["label.customer"]))
+            seen |= {item["label.customer"] for item in items}
+        await writing
+        return seen
+
+    assert ledger.with_service(app, ask_while_writing) == {"acme"}
 
 
 def test_a_wrong_question_is_refused_by_name(app):

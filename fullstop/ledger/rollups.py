@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import chain, repeat
-from operator import add, itemgetter
+from operator import add, itemgetter, neg
 from typing import Any
 
 from fullstop import clock
@@ -27,6 +27,7 @@ _OF_ROWS = {
     "wasted_cost": "CASE WHEN outcome <> 'ok' THEN cost END",
     "unpriced_calls": "CASE WHEN cost IS NULL THEN 1 END",
 }
+_TOTALS = ", ".join(f"CAST(sum({name}) AS BIGINT)" for name in MEASURES)
 _QUARTER = periods.QUARTER * clock.SECOND
 # A cell is the start of its day or hour, its columns' values, and its measures.
 Cells = Iterator[tuple[Any, ...]]
@@ -143,27 +144,25 @@ def _from_cubes(tx: Tx, question: Question, cube: str, start: int, end: int) -> 
         else "(SELECT json_extract(value, '$[0]') AS wanted, json_extract(value, '$[1]') AS slot"
         " FROM json_each(:pairs) LIMIT -1) AS asked"
     )
-
-    def read(cube: str, columns: list[str], label: str | None) -> list[tuple[Any, ...]]:
-        where = Where().add("cube = ?", cube).add("period = wanted").add("label = ?", label)
-        for column, value in question.wanted.dimensions().items():
-            where.add(f"{column} = ?", value)
-        groups = ", ".join(["slot" if question.unit else "0 * period", *columns])
-        sums = ", ".join(f"CAST(sum({name}) AS BIGINT)" for name in MEASURES)
-        found = f"rollups WHERE {where}"
-        if tx.postgres:
-            # This makes it look up each period. Left to itself, it scans all history for a few hundred.
-            found = f"LATERAL (SELECT * FROM {found} OFFSET 0) AS found"
-        sql = f"SELECT {groups}, {sums} FROM {asked} CROSS JOIN {found} GROUP BY {groups}"
-        return [tuple(row) for row in tx.run(sql, **params, **where.params)]
-
     label = next(iter(question.wanted.labels.values()), None)
-    cells = read(cube, ["label"] if question.labels else question.columns, label)
+    # The calls without a label are what the labelled ones leave of the total. One statement reads both,
+    # since a fold between two would show labelled calls as unlabelled.
+    with_rest = question.labels and label is None
+    where = Where().add("cube IN (?, 'total')" if with_rest else "cube = ?", cube)
+    where.add("period = wanted").add("label = ?", label)
+    for column, value in question.wanted.dimensions().items():
+        where.add(f"{column} = ?", value)
+    columns = ["CASE WHEN cube <> 'total' THEN label END"] if question.labels else question.columns
+    groups = ", ".join(["slot" if question.unit else "0 * period", *columns])
+    found = f"rollups WHERE {where}"
+    if tx.postgres:
+        # This makes it look up each period. Left to itself, it scans all history for a few hundred.
+        found = f"LATERAL (SELECT * FROM {found} OFFSET 0) AS found"
+    sql = f"SELECT {groups}, {_TOTALS} FROM {asked} CROSS JOIN {found} GROUP BY {groups}"
+    cells = list(map(tuple, tx.run(sql, **params, **where.params)))
     yield from cells
-    if question.labels and label is None:
-        # The calls without this label are what the labelled ones leave of the total.
-        yield from ((slot, None, *values) for slot, *values in read("total", [], None))
-        yield from ((slot, None, *(-value for value in values)) for slot, _, *values in cells)
+    if with_rest:
+        yield from ((slot, None, *map(neg, values)) for slot, value, *values in cells if value is not None)
 
 
 def _from_rows(tx: Tx, question: Question, since: int, until: int) -> Cells:
@@ -180,8 +179,7 @@ def _from_rows(tx: Tx, question: Question, since: int, until: int) -> Cells:
     inner = f"SELECT {', '.join([*columns, *sums])}, {quarter} AS quarter FROM calls WHERE {where}"
     inner += f" GROUP BY {', '.join(grouped)}" if grouped else ""
     groups = ", ".join(["quarter", *question.columns, *(label_sql(tx, name) for name in question.labels)])
-    totals = ", ".join(f"CAST(sum({name}) AS BIGINT)" for name in MEASURES)
-    rows = tx.run(f"SELECT {groups}, {totals} FROM ({inner}) AS sums GROUP BY {groups}", **where.params)
+    rows = tx.run(f"SELECT {groups}, {_TOTALS} FROM ({inner}) AS sums GROUP BY {groups}", **where.params)
     slots: dict[int, int] = {}
     for number, *rest in rows:
         if number not in slots:
