@@ -11,7 +11,7 @@ BENCHMARKS = {
     function.__name__: function
     for function in (
         *(workers.instant, workers.slow, workers.fleet),
-        *(api.requests, api.latency, api.idle, api.startup),
+        *(api.requests, api.latency, api.database, api.idle, api.startup),
         *(scale.history, scale.rollups, scale.soak),
         *(wide.payloads, wide.catalogue, chaos.chaos),
     )

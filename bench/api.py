@@ -115,6 +115,32 @@ def latency(rig):
             row(f"{name}, polled every 2 ms", *uvloop.run(_latencies(app.port, "/async")))
 
 
+def database(rig):
+    """Requests that come one at a time share no commit, so they show the most that each can cost."""
+    heading("PostgreSQL CPU", "work", "clients", "ms each")
+
+    async def cost(app, clients, request):
+        lines, keys = [await connect(app.port) for _ in range(clients)], iter(range(3000))
+
+        async def loop(line):
+            for key in keys:
+                await request(line, f"{clients}-{key}")
+
+        before = cpu_seconds(rig.postgres.pid)
+        await asyncio.gather(*map(loop, lines))
+        return (cpu_seconds(rig.postgres.pid) - before) * 1000 / 3000
+
+    works = {
+        "a whole job, POST to result": lambda line, key: post(line, "", key, "prefer: wait=30\r\n"),
+        "a status poll": lambda line, key: poll(line, "", key),
+    }
+    with rig.stack() as app:
+        app.start().rule(STEP, id="bench")
+        for clients in (1, 200):
+            for name, request in works.items():
+                row(name, clients, f"{uvloop.run(cost(app, clients, request)):.2f}")
+
+
 def _transactions(app):
     sql = "SELECT xact_commit AS n FROM pg_stat_database WHERE datname = current_database()"
     return servers.sql(app.env["DATABASE_URL"], sql)[0]["n"]
