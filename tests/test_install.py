@@ -45,7 +45,12 @@ def test_a_wheel_runs_the_demo_from_another_folder(tmp_path, mode):
         [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", target, source], check=True
     )
     assert {path.name.partition("-")[0] for path in target.iterdir()} == {"bin", "fullstop"}
-    assert (target / "fullstop/api/dashboard/templates/base.html").exists()
+    packaged = ("fullstop/", "api/", "worker/", "migrations/")
+    sources = [name for name in listed.splitlines() if name.startswith(packaged) and (ROOT / name).exists()]
+    left_out = [
+        name for name in sources if not (target / "fullstop" / name.removeprefix("fullstop/")).exists()
+    ]
+    assert left_out == []
 
     # -S leaves out the editable install, so only the wheel's files can be found.
     path = os.pathsep.join([str(target), *(entry for entry in sys.path if entry.endswith("site-packages"))])
