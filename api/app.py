@@ -12,8 +12,8 @@ from fullstop.errors import Problem, invalid_fields
 from . import dashboard, openapi
 from .auth import RequireKey
 from .desk import Desk
-from .http import problem_response
 from .routes import batches, operations, rules, runs, usage
+from .web import problem_response
 
 _CODES = {404: "not_found", 405: "method_not_allowed"}
 

@@ -6,7 +6,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fullstop.errors import Problem, invalid
 
-from .http import problem_response
+from .web import problem_response
 
 OPEN_PATHS = ("/", "/healthz", "/readyz", "/docs", "/openapi.json", "/favicon.ico")
 # Images are signed, and the dashboard has its own sign-in.

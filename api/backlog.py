@@ -3,7 +3,7 @@
 import time
 
 from fullstop.errors import Problem
-from fullstop.service import Service
+from fullstop.runtime import Service
 from fullstop.store import runs
 from fullstop.store.admit import Request
 

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from fullstop import clock, jsontext
+from fullstop.common import clock, jsontext
 from fullstop.errors import Problem
-from fullstop.plan import Plan
-from fullstop.rule import Generate, GenerateBatch
+from fullstop.rules.plan import Plan
+from fullstop.rules.schema import Generate, GenerateBatch
 from fullstop.store import batches, runs
 from fullstop.store.admit import Admitted, Answer, Outdated, Request, admit
 from fullstop.store.tx import Row, Tx

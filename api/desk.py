@@ -9,13 +9,14 @@ from typing import Any
 
 import fastapi
 
-from fullstop import clock, jsontext, views
+from fullstop import views
+from fullstop.common import clock, jsontext
+from fullstop.common.group_commit import Grouped
 from fullstop.errors import Problem
-from fullstop.groups import Grouped
-from fullstop.plan import Plan
-from fullstop.queue import job_id
-from fullstop.rule import Generate
-from fullstop.service import Service
+from fullstop.queues import job_id
+from fullstop.rules.plan import Plan
+from fullstop.rules.schema import Generate
+from fullstop.runtime import Service
 from fullstop.store import rules, runs
 from fullstop.store.admit import Admitted, Answer, Request, admit
 from fullstop.store.books import LIVE

@@ -6,9 +6,9 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
+from fullstop.common.money import TICKS_PER_USD
 from fullstop.ledger import rollups
-from fullstop.money import TICKS_PER_USD
-from fullstop.service import Service
+from fullstop.runtime import Service
 from fullstop.store import overview
 from fullstop.store.tx import Row
 

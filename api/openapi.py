@@ -7,8 +7,8 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel, TypeAdapter
 from pydantic.json_schema import models_json_schema
 
-from fullstop.results import ProblemDocument
-from fullstop.rule import Generate, GenerateBatch, Probe, Rule
+from fullstop.client.results import ProblemDocument
+from fullstop.rules.schema import Generate, GenerateBatch, Probe, Rule
 
 from .auth import OPEN_PATHS, OPEN_PREFIXES
 

@@ -3,9 +3,11 @@
 from collections.abc import AsyncIterator
 from dataclasses import fields
 
-from fullstop import clock, results, spreadsheet, views
+from fullstop import views
+from fullstop.client import results
+from fullstop.common import clock, spreadsheet
 from fullstop.ledger import headroom, ranking, rollups, usage
-from fullstop.service import Service
+from fullstop.runtime import Service
 from fullstop.store.tx import Row
 
 HEADROOM_DAYS = 7

@@ -3,15 +3,16 @@
 import re
 from typing import Any
 
-from fullstop import clock, views
+from fullstop import views
+from fullstop.common import clock
 from fullstop.errors import Problem, invalid
-from fullstop.plan import Plan
-from fullstop.rule import RULE_ID, Rule
-from fullstop.service import Service
+from fullstop.rules.plan import Plan
+from fullstop.rules.schema import RULE_ID, Rule
+from fullstop.runtime import Service
 from fullstop.store import rules
 from fullstop.store.tx import Row
 
-from .http import checked
+from .web import checked
 
 
 def compile_rule(service: Service, rule_id: str, document: Any) -> tuple[Rule, Plan]:

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, contextmanager
 import uvicorn
 
 from fullstop.errors import ConfigError
-from fullstop.service import Service
+from fullstop.runtime import Service
 
 from .app import create_app
 from .desk import Desk

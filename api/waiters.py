@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from weakref import WeakValueDictionary
 
-from fullstop.background import alongside, every, wait_for
-from fullstop.service import Service
+from fullstop.common.background import alongside, every, wait_for
+from fullstop.runtime import Service
 from fullstop.store import runs
 
 # The queue reports most ends at once. This finds the rest: a stock worker's, a cancel's, or any without Redis.

@@ -5,7 +5,8 @@ import time
 
 import psutil
 
-from fullstop import clock, sweep
+from fullstop import sweep
+from fullstop.common import clock
 from fullstop.ledger.deltas import Deltas
 from fullstop.store.claim import claim
 from tests.harness import ledger, until

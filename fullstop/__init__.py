@@ -1,6 +1,7 @@
 """Fullstop runs LLM generations as background jobs. This module is its client and loads no server code."""
 
 from fullstop.client import AsyncClient, Client
+from fullstop.client.results import Batch, Call, Headroom, Page, Rollup, Run, Status
 from fullstop.errors import (
     CallTimeoutError,
     ConfigError,
@@ -22,7 +23,6 @@ from fullstop.errors import (
     UnreachableError,
     WaitTimeoutError,
 )
-from fullstop.results import Batch, Call, Headroom, Page, Rollup, Run, Status
 
 __all__ = [
     "AsyncClient",

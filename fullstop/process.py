@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import uvloop
 from genai_prices.data_snapshot import get_snapshot
 
-from fullstop import logs
-from fullstop.service import Service
+from fullstop.common import logs
+from fullstop.runtime import Service
 from fullstop.settings import Settings
 from fullstop.sweep import Sweep
 
@@ -53,7 +53,7 @@ async def serve(
         await stack.enter_async_context(Sweep(service).running())
         if has_worker:
             await stack.enter_async_context(
-                resolve_name("fullstop.worker.worker:Worker")(service).working(hurry)
+                resolve_name("fullstop.worker.loop:Worker")(service).working(hurry)
             )
         # Jobs make few cycles, and with thousands in flight the default pace of collection dominates.
         gc.freeze()

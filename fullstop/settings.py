@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 
 from pydantic import BaseModel, BeforeValidator, Field, SecretStr, ValidationError, field_validator
 
-from fullstop.environment import DEFAULT_URL, data_dir, read_environment
+from fullstop.common.environment import DEFAULT_URL, data_dir, read_environment
 from fullstop.errors import ConfigError, invalid_fields
-from fullstop.providers import Price, Provider, Url, Usd, load_providers
+from fullstop.providers.presets import Price, Provider, Url, Usd, load_providers
 
 
 class Settings(BaseModel):

@@ -1,4 +1,4 @@
-"""Stored rows as users see them. `fullstop.results` declares the same shapes."""
+"""Stored rows as users see them. `fullstop.client.results` declares the same shapes."""
 
 import json
 from collections.abc import Container
@@ -7,10 +7,10 @@ from typing import Any
 
 import orjson
 
-from fullstop import clock, jsontext, signing
+from fullstop.common import clock, jsontext, signing
+from fullstop.common.money import total_usd, usd
 from fullstop.ledger.usage import tag
-from fullstop.money import total_usd, usd
-from fullstop.plan import Plan
+from fullstop.rules.plan import Plan
 from fullstop.store.batches import STATUSES
 from fullstop.store.images import image_id
 from fullstop.store.tx import Row

@@ -6,10 +6,10 @@ def generate(rule_id: str, key: str | None = None) -> None:
     import rq
 
     from fullstop import process
-    from fullstop.queue import job_id
+    from fullstop.queues import job_id
     from fullstop.settings import load_settings
 
-    from .worker import work_one
+    from .loop import work_one
 
     job = rq.get_current_job()
     is_probe = job is not None and job.id == job_id(rule_id, key, probe=True)

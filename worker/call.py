@@ -4,10 +4,10 @@ import logging
 import time
 from dataclasses import replace
 
-from fullstop import clock, jsontext
+from fullstop.common import clock, jsontext
+from fullstop.common.money import usd
 from fullstop.errors import GenerationError
-from fullstop.money import usd
-from fullstop.plan import ArmPlan, Prompt, StepPlan
+from fullstop.rules.plan import ArmPlan, Prompt, StepPlan
 from fullstop.store.tx import Row
 
 from . import guard, remedies

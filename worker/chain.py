@@ -4,7 +4,7 @@ import random
 import time
 
 from fullstop.errors import DailyBudgetError, GenerationError
-from fullstop.plan import ArmPlan, Prompt, StepPlan
+from fullstop.rules.plan import ArmPlan, Prompt, StepPlan
 
 from .call import make_call
 from .guard import Verdict

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from fullstop.prices import Usage
+from fullstop.providers.prices import Usage
 
 Break = Literal["unsent", "lost", "timeout", "too_large"]
 

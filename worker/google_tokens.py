@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 from fullstop.errors import ProviderError
-from fullstop.plan import ArmPlan
+from fullstop.rules.plan import ArmPlan
 
 _SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import jsonschema_rs
 
-from fullstop import jsontext, limits
+from fullstop.common import jsontext, sizes
 
 from .completion import Completion
 
@@ -115,7 +115,7 @@ def _parsed(text: str, validator: jsonschema_rs.Validator) -> Verdict:
         value = json.loads(_unfenced(text))
         if "\\ud" in text or "\\uD" in text:
             value = json.loads(jsontext.whole_characters(jsontext.dumps(value)))
-        limits.check_shape(value)
+        sizes.check_shape(value)
     except (ValueError, RecursionError) as error:
         why = error.msg if isinstance(error, json.JSONDecodeError) else str(error)[:100]
         return Verdict("invalid", f"the text is not JSON ({why}). It starts: {text[:120]!r}")

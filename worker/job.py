@@ -2,13 +2,13 @@
 
 import logging
 
-from fullstop import clock
+from fullstop.common import clock
 from fullstop.errors import GenerationError, Problem, ProviderError, RunInterruptedError
-from fullstop.plan import Plan
-from fullstop.queue import Delivery
+from fullstop.queues import Delivery
+from fullstop.rules.plan import Plan
 
 from .chain import run_chain
-from .crew import Crew
+from .context import Crew
 from .live import LiveRun, Stop, Stopped
 from .probe import run_probe
 

@@ -3,11 +3,11 @@
 import asyncio
 import time
 
-from fullstop import clock
-from fullstop.background import attempt
-from fullstop.service import Service
+from fullstop.common import clock
+from fullstop.common.background import attempt
+from fullstop.runtime import Service
 from fullstop.store import leases
-from fullstop.store.lanes import LEASE
+from fullstop.store.pools import LEASE
 
 
 class Lease:

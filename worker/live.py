@@ -10,15 +10,15 @@ from dataclasses import replace
 from enum import Enum
 from typing import Any, Self, TypeVar
 
-from fullstop import jsontext
+from fullstop.common import jsontext
 from fullstop.errors import GenerationError
-from fullstop.plan import Plan, Prompt, StepPlan
+from fullstop.rules.plan import Plan, Prompt, StepPlan
 from fullstop.store import images
 from fullstop.store.calls import Progress
 from fullstop.store.claim import Claimed, give_back
-from fullstop.store.lanes import WRITE
+from fullstop.store.pools import WRITE
 
-from .crew import Crew
+from .context import Crew
 from .guard import Verdict
 
 log = logging.getLogger("fullstop.worker")

@@ -1,7 +1,7 @@
 """A probe: every arm gets one call, whatever the others did."""
 
 from fullstop.errors import GenerationError, TemplateError
-from fullstop.plan import HARD_PROMPT, Plan
+from fullstop.rules.plan import HARD_PROMPT, Plan
 
 from .chain import try_arm, with_arms
 from .live import LiveRun

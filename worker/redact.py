@@ -2,7 +2,7 @@
 
 import re
 
-from fullstop.providers import Provider
+from fullstop.providers.presets import Provider
 
 _MARK = "[redacted]"
 _WORD = re.compile(r"[\w*.+/=~-]{8,}")

@@ -2,7 +2,7 @@
 
 import re
 
-from fullstop.plan import ArmPlan
+from fullstop.rules.plan import ArmPlan
 from fullstop.store.tx import Row
 
 from .guard import Verdict

@@ -13,8 +13,8 @@ import httpx
 from httpx_aiohttp import HttpxAiohttpClient
 from pydantic_core import to_json
 
-from fullstop import jsontext, limits
-from fullstop.plan import ArmPlan, Prompt
+from fullstop.common import jsontext, sizes
+from fullstop.rules.plan import ArmPlan, Prompt
 
 from . import wires
 from .completion import Completion
@@ -94,10 +94,10 @@ class Exchange:
         completion.retry_after = _retry_after(headers)
         size = 0
         async for chunk in response.aiter_bytes():
-            if (size := size + len(chunk)) > limits.RESPONSE_BYTES:
+            if (size := size + len(chunk)) > sizes.RESPONSE_BYTES:
                 self._chunks.clear()
                 return completion.break_off(
-                    "too_large", f"the response is over {limits.RESPONSE_BYTES >> 20} MiB"
+                    "too_large", f"the response is over {sizes.RESPONSE_BYTES >> 20} MiB"
                 )
             # Servers answer in either form whatever was asked, so the first byte that counts decides.
             if self._events is None and not self._chunks:

@@ -3,9 +3,9 @@
 import time
 from contextlib import ExitStack, suppress
 
-from fullstop import clock
+from fullstop.common import clock
 from fullstop.errors import DailyBudgetError
-from fullstop.plan import ArmPlan, Prompt, StepPlan
+from fullstop.rules.plan import ArmPlan, Prompt, StepPlan
 from fullstop.store import days
 from fullstop.store.calls import Go, Lost, Opening, OverBudget, Turn
 

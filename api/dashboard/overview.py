@@ -5,13 +5,14 @@ from datetime import date, timedelta
 
 from fastapi import APIRouter, Request, Response
 
-from fullstop import clock, views
+from fullstop import views
+from fullstop.common import clock
 from fullstop.ledger import rollups, usage
 from fullstop.ledger.deltas import MEASURES
 from fullstop.store import overview, runs
 from fullstop.store.tx import Row
 
-from .. import http, reports
+from .. import reports, web
 from ..desk import desk_of
 from .pages import page, shown_run
 
@@ -22,7 +23,7 @@ _DAYS = 14
 @router.get("/")
 async def overview_page(request: Request, tz: str = "UTC") -> Response:
     service, database = desk_of(request).service, desk_of(request).database
-    today = date.fromisoformat(clock.day_of(clock.now(), http.timezone(tz)))
+    today = date.fromisoformat(clock.day_of(clock.now(), web.timezone(tz)))
     days = [today - timedelta(days=ago) for ago in reversed(range(_DAYS))]
     wanted = usage.CallFilter(since=clock.parse_moment(days[0].isoformat(), tz))
     await service.fold()

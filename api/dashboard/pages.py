@@ -12,12 +12,13 @@ import orjson
 from fastapi import Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 
-from fullstop import clock, limits, views
+from fullstop import views
+from fullstop.common import clock, sizes
+from fullstop.common.money import usd
 from fullstop.errors import invalid
-from fullstop.money import usd
 from fullstop.store.tx import Row
 
-from .. import http
+from .. import web
 from ..desk import desk_of
 
 _HEADERS = {
@@ -44,7 +45,7 @@ def redirect(path: str, **query: str | None) -> Response:
 
 async def form(request: Request) -> dict[str, str]:
     if not hasattr(request.state, "form"):
-        body = await http.read_bytes(request, limits.BODY_BYTES if hasattr(request.state, "csrf") else 2**20)
+        body = await web.read_bytes(request, sizes.BODY_BYTES if hasattr(request.state, "csrf") else 2**20)
         try:
             pairs = parse_qsl(body.decode(errors="replace"), keep_blank_values=True, max_num_fields=2000)
         except ValueError:

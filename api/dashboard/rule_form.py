@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from fullstop import files
+from fullstop.common import files
 from fullstop.errors import Problem
 from fullstop.store.tx import Row
 

@@ -5,15 +5,15 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from fullstop import clock, jsontext, limits
+from fullstop.common import clock, jsontext, sizes
 from fullstop.errors import Problem, invalid
-from fullstop.queue import job_id
-from fullstop.rule import Generate
+from fullstop.queues import job_id
+from fullstop.rules.schema import Generate
 from fullstop.store import rules, runs
 from fullstop.store.database import Unavailable
 from fullstop.store.tx import Row
 
-from .. import http, reports, rulebook
+from .. import reports, rulebook, web
 from ..desk import desk_of
 from . import rule_form
 from .pages import form, page, redirect, shown_run
@@ -62,8 +62,8 @@ async def _submit(request: Request, rule_id: str | None) -> Response:
         return _editor(request, rule_id, rule_form.without_step(fields, int(fields["remove_step"][:3])))
     target = rule_id or fields.get("id", "").strip()
     try:
-        if sum(map(len, fields.values())) > limits.RULE_BYTES:
-            raise Problem(413, "too_large", f"A rule may be {limits.RULE_BYTES >> 20} MiB at most.")
+        if sum(map(len, fields.values())) > sizes.RULE_BYTES:
+            raise Problem(413, "too_large", f"A rule may be {sizes.RULE_BYTES >> 20} MiB at most.")
         rule, plan = rulebook.compile_rule(desk.service, target, rule_form.to_rule(fields))
         existing = await desk.database.read(lambda tx: tx.get("rules", target, rules.LIMITS))
         if rule_id is None and existing and not existing["deleted"]:
@@ -103,7 +103,7 @@ async def generate_now(rule_id: str, request: Request) -> Response:
     desk, fields = desk_of(request), await form(request)
     try:
         inputs = _inputs(fields, (await desk.plan(rule_id, fresh=True)).defaults)
-        body = http.checked(Generate, {"inputs": inputs, "key": fields.get("key", "").strip() or None})
+        body = web.checked(Generate, {"inputs": inputs, "key": fields.get("key", "").strip() or None})
         await desk.generate(rule_id, body, fields.get("request_id"))
     except Unavailable:
         raise

@@ -4,7 +4,7 @@ import hmac
 
 from fastapi import APIRouter, Depends, Request, Response
 
-from fullstop import clock, signing
+from fullstop.common import clock, signing
 from fullstop.errors import Problem
 
 from ..desk import desk_of

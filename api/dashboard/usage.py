@@ -5,7 +5,7 @@ from fastapi import APIRouter, Request, Response
 from fullstop.errors import Problem, invalid
 from fullstop.ledger import rollups, usage
 
-from .. import http, reports
+from .. import reports, web
 from ..desk import desk_of
 from ..routes.usage import download, streamed
 from .pages import page
@@ -31,16 +31,16 @@ def _fields(request: Request) -> dict[str, str]:
 
 
 def _question(fields: dict[str, str]) -> rollups.Question:
-    tz = http.timezone(fields["tz"] or "UTC")
+    tz = web.timezone(fields["tz"] or "UTC")
     name, equals, value = fields["label"].partition("=")
     if name and not equals:
         raise invalid("label", "write it as name=value")
     wanted = usage.CallFilter(
         rule=fields["rule"] or None,
         outcome=fields["outcome"] or None,
-        since=http.moment("since", fields["since"], tz),
-        until=http.moment("until", fields["until"], tz),
-        labels=http.checked_labels({name.strip(): value.strip()} if name else {}),
+        since=web.moment("since", fields["since"], tz),
+        until=web.moment("until", fields["until"], tz),
+        labels=web.checked_labels({name.strip(): value.strip()} if name else {}),
     )
     return rollups.Question(rollups.names_in(fields["by"]), wanted, tz)
 

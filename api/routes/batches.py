@@ -4,12 +4,13 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from fullstop import results, views
+from fullstop import views
+from fullstop.client import results
 from fullstop.errors import Problem
-from fullstop.rule import Generate, GenerateBatch
+from fullstop.rules.schema import Generate, GenerateBatch
 from fullstop.store import batches
 
-from .. import batching, http
+from .. import batching, web
 from ..desk import desk_of
 from ..openapi import takes
 
@@ -24,14 +25,14 @@ router = APIRouter(tags=["batches"])
 )
 async def generate_batch(rule_id: str, request: Request) -> Response:
     """Each item gets a run or a problem, in order. One bad item does not stop the others."""
-    desk, data = desk_of(request), await http.read_json(request)
+    desk, data = desk_of(request), await web.read_json(request)
     given = data.get("items") if isinstance(data, dict) else None
-    body = http.checked(
+    body = web.checked(
         GenerateBatch, data | {"items": [Generate()] * len(given)} if isinstance(given, list) else data
     )
     items = [_item(item) for item in data["items"]]
     good = [item for item in items if isinstance(item, Generate)]
-    batch_id, answers = await batching.generate(desk, rule_id, body, good, http.idempotency_key(request))
+    batch_id, answers = await batching.generate(desk, rule_id, body, good, web.idempotency_key(request))
     in_order, links = iter(answers), desk.links(request)
     shown = [
         answer.document()
@@ -39,36 +40,36 @@ async def generate_batch(rule_id: str, request: Request) -> Response:
         else views.run(answer.run, links) | {"created": answer.created}
         for answer in (item if isinstance(item, Problem) else next(in_order) for item in items)
     ]
-    return http.answer({"batch_id": batch_id, "items": shown}, 202, {"location": f"/batches/{batch_id}"})
+    return web.answer({"batch_id": batch_id, "items": shown}, 202, {"location": f"/batches/{batch_id}"})
 
 
 def _item(data: Any) -> Generate | Problem:
     try:
-        return http.checked(Generate, data)
+        return web.checked(Generate, data)
     except Problem as problem:
         return problem
 
 
 @router.get("/batches", response_model=results.Page[results.Batch])
 async def list_batches(
-    request: Request, rule: str | None = None, limit: http.Limit = 100, cursor: str | None = None
+    request: Request, rule: str | None = None, limit: web.Limit = 100, cursor: str | None = None
 ) -> Response:
     rows, cursor = await desk_of(request).database.report(batches.page, rule or None, limit, cursor or None)
-    return http.answer({"items": [views.batch(row) for row in rows], "next": cursor})
+    return web.answer({"items": [views.batch(row) for row in rows], "next": cursor})
 
 
 @router.get("/batches/{batch_id}", response_model=results.Batch)
 async def get_batch(batch_id: str, request: Request) -> Response:
-    return http.answer(views.batch(await desk_of(request).database.read(batches.get, batch_id)))
+    return web.answer(views.batch(await desk_of(request).database.read(batches.get, batch_id)))
 
 
 @router.post("/batches/{batch_id}/cancel", response_model=results.Batch)
 async def cancel_batch(batch_id: str, request: Request) -> Response:
-    return http.answer(views.batch(await batching.cancel(desk_of(request), batch_id)))
+    return web.answer(views.batch(await batching.cancel(desk_of(request), batch_id)))
 
 
 @router.post("/batches/{batch_id}/resume", status_code=202, response_model=results.Batch)
 async def resume_batch(batch_id: str, request: Request) -> Response:
     """Release the brake and take up the failed and cancelled runs, on the rule as it is now."""
     batch, refusal = await batching.resume(desk_of(request), batch_id)
-    return http.answer(views.batch(batch) | {"not_resumed": refusal and refusal.document()}, 202)
+    return web.answer(views.batch(batch) | {"not_resumed": refusal and refusal.document()}, 202)

@@ -3,11 +3,11 @@
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from fullstop import signing
+from fullstop.common import signing
 from fullstop.errors import Problem
 from fullstop.store import images
 
-from .. import http, metrics
+from .. import metrics, web
 from ..desk import desk_of
 
 router = APIRouter(tags=["operations"])
@@ -31,7 +31,7 @@ async def readiness(request: Request) -> Response:
     desk = desk_of(request)
     await desk.database.read(lambda tx: tx.value("SELECT 1"))
     queue = "ok" if await desk.service.queue.is_up() else "unavailable"
-    return http.answer({"status": "ok" if queue == "ok" else "degraded", "database": "ok", "queue": queue})
+    return web.answer({"status": "ok" if queue == "ok" else "degraded", "database": "ok", "queue": queue})
 
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})

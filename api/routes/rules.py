@@ -5,15 +5,17 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from pydantic_core import to_json
 
-from fullstop import files, limits, results, views
+from fullstop import views
+from fullstop.client import results
+from fullstop.common import files, sizes
+from fullstop.common.money import usd
 from fullstop.errors import invalid
-from fullstop.money import usd
-from fullstop.plan import HARD_PROMPT
-from fullstop.rule import Probe, Rule
+from fullstop.rules.plan import HARD_PROMPT
+from fullstop.rules.schema import Probe, Rule
 from fullstop.store import admit, rules
 from fullstop.store.tx import Row
 
-from .. import http, rulebook
+from .. import rulebook, web
 from ..desk import desk_of
 from ..openapi import takes
 
@@ -38,9 +40,7 @@ async def put_rule(
 ) -> Response:
     service = desk_of(request).service
     try:
-        document = files.parse(
-            (await http.read_bytes(request, limits.RULE_BYTES)).decode("utf-8-sig"), ".json"
-        )
+        document = files.parse((await web.read_bytes(request, sizes.RULE_BYTES)).decode("utf-8-sig"), ".json")
     except ValueError as error:
         raise invalid("body", f"is not a rule in JSON: {error}") from None
     if dry_run:
@@ -64,7 +64,7 @@ async def delete_rule(rule_id: str, request: Request) -> Response:
 
 
 @router.get("/rules", response_model=results.Page[results.StoredRule])
-async def list_rules(request: Request, limit: http.Limit = 100, cursor: str | None = None) -> Response:
+async def list_rules(request: Request, limit: web.Limit = 100, cursor: str | None = None) -> Response:
     desk = desk_of(request)
     rows, cursor = await desk.database.report(rules.page, limit, cursor or None)
     return _answer({"items": await rulebook.show(desk.service, rows), "next": cursor})
@@ -79,7 +79,7 @@ async def list_rules(request: Request, limit: http.Limit = 100, cursor: str | No
 )
 async def probe_rule(rule_id: str, request: Request) -> Response:
     """Call every arm once. The calls are on the ledger and under the budgets."""
-    desk, body = desk_of(request), http.checked(Probe, await http.read_json(request))
+    desk, body = desk_of(request), web.checked(Probe, await web.read_json(request))
     plan = await desk.plan(rule_id, fresh=True)
     inputs = plan.defaults | body.inputs
     if not body.hard:
@@ -95,10 +95,10 @@ async def probe_rule(rule_id: str, request: Request) -> Response:
             )
     found = {"arms": arms, "worst_case_usd": None if None in costs else usd(sum(filter(None, costs)))}
     if body.dry_run:
-        return http.answer(found | {"run": None})
-    key, kind = http.idempotency_key(request), "hard" if body.hard else "real"
+        return web.answer(found | {"run": None})
+    key, kind = web.idempotency_key(request), "hard" if body.hard else "real"
     admitted = await desk.admit(
         rule_id,
         lambda plan: admit.Request(plan, body.inputs, "", {"probe": kind}, key, reuse_seconds=0, probe=kind),
     )
-    return http.answer(found | {"run": views.run(admitted.run, desk.links(request))}, 202)
+    return web.answer(found | {"run": views.run(admitted.run, desk.links(request))}, 202)

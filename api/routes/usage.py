@@ -6,10 +6,11 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
-from fullstop import results, views
+from fullstop import views
+from fullstop.client import results
 from fullstop.ledger import rollups, usage
 
-from .. import http, reports
+from .. import reports, web
 from ..desk import desk_of
 
 router = APIRouter(prefix="/usage", tags=["usage"])
@@ -25,14 +26,14 @@ async def _filters(
     provider: str | None = None,
     model: str | None = None,
     outcome: results.Outcome | None = None,
-    since: http.Moment = None,
-    until: http.Moment = None,
+    since: web.Moment = None,
+    until: web.Moment = None,
     tz: str = "UTC",
 ) -> usage.CallFilter:
-    http.timezone(tz)
+    web.timezone(tz)
     named = (value or None for value in (rule, run, step, provider, model, outcome))
-    span = (http.moment("since", since, tz), http.moment("until", until, tz))
-    return usage.CallFilter(*named, *span, http.label_filters(request))  # type: ignore[arg-type,call-arg]
+    span = (web.moment("since", since, tz), web.moment("until", until, tz))
+    return usage.CallFilter(*named, *span, web.label_filters(request))  # type: ignore[arg-type,call-arg]
 
 
 Filters = Annotated[usage.CallFilter, Depends(_filters)]
@@ -69,7 +70,7 @@ async def list_calls(
     if format == "csv":
         return await streamed("calls", reports.calls_csv(service, wanted, limit, cursor or None))
     rows, cursor = await service.database.report(usage.page, wanted, limit or 100, cursor or None)
-    return http.answer({"items": [views.call(row) for row in rows], "next": cursor})
+    return web.answer({"items": [views.call(row) for row in rows], "next": cursor})
 
 
 @router.get("/rollups", response_model=results.Rollup, responses=_ALSO_CSV)
@@ -89,17 +90,17 @@ async def get_rollups(
     found = await reports.rollup(desk_of(request).service, question)
     if format == "csv":
         return Response(reports.rollup_csv(question, found), headers=download("rollups"))
-    return http.answer(found)
+    return web.answer(found)
 
 
 @router.get("/headroom", response_model=results.Page[results.Headroom])
-async def get_headroom(request: Request, rule: str | None = None, since: http.Moment = None) -> Response:
+async def get_headroom(request: Request, rule: str | None = None, since: web.Moment = None) -> Response:
     """Each arm's answers against the cap it has now, worst first. It looks back 7 days unless told otherwise."""
-    items = await reports.cap_headroom(desk_of(request).service, rule or None, http.moment("since", since))
-    return http.answer({"items": items, "next": None})
+    items = await reports.cap_headroom(desk_of(request).service, rule or None, web.moment("since", since))
+    return web.answer({"items": items, "next": None})
 
 
 @router.get("/ranking", response_model=results.Page[results.Ranking])
 async def get_ranking(request: Request, wanted: Filters) -> Response:
     """Each step's models, best first."""
-    return http.answer({"items": await reports.model_ranking(desk_of(request).service, wanted), "next": None})
+    return web.answer({"items": await reports.model_ranking(desk_of(request).service, wanted), "next": None})

@@ -11,11 +11,11 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from fullstop import limits
 from fullstop.cli.output import dollars, say, show_json
 from fullstop.cli.results_file import check_writable, write_results
 from fullstop.cli.rows import read_rows
 from fullstop.client import Client, segment
+from fullstop.common import sizes
 from fullstop.errors import ConfigError
 
 # Any result for the same rule version, key and inputs is good, however old.
@@ -137,7 +137,7 @@ class _Catalogue:
             with closing(self._rows.execute(sql, (after,))) as found:
                 for row in found:
                     chunk.append(row)
-                    if (size := size + len(row[2])) > _CHUNK_CHARACTERS or len(chunk) == limits.BATCH_ITEMS:
+                    if (size := size + len(row[2])) > _CHUNK_CHARACTERS or len(chunk) == sizes.BATCH_ITEMS:
                         break
             if not chunk:
                 return

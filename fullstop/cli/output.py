@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
+from fullstop.common.jsontext import typed_value
 from fullstop.errors import ConfigError
-from fullstop.jsontext import typed_value
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Inputs = Annotated[

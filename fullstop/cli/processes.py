@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fullstop.cli.output import say
-from fullstop.environment import key_file, read_environment
+from fullstop.common.environment import key_file, read_environment
 from fullstop.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ def with_own_key(environment: dict[str, str]) -> dict[str, str]:
 def announce(settings: "Settings", url: str, with_link: bool) -> None:
     say(f"Fullstop is at {url}")
     if with_link and settings.api_key:
-        from fullstop import signing
+        from fullstop.common import signing
 
         say(f"API key: in {settings.data_dir / 'api-key'}")
         say(f"Sign in: {url}/ui/sign-in?token={signing.sign_in_token(settings.api_key.get_secret_value())}")

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from fullstop import spreadsheet
 from fullstop.cli.rows import is_json_lines
+from fullstop.common import spreadsheet
 from fullstop.errors import ConfigError
 
 Results = Iterable[tuple[str, dict[str, Any]]]

@@ -8,9 +8,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from fullstop import limits
+from fullstop.common import sizes
+from fullstop.common.files import opened
 from fullstop.errors import ConfigError
-from fullstop.files import opened
 
 Rows = Iterator[tuple[int, str, dict[str, Any]]]
 _DELIMITERS = ",;\t|"
@@ -40,7 +40,7 @@ def _json_lines(path: Path, file: TextIO) -> Iterator[tuple[int, dict[str, Any]]
     for line, text in enumerate(file, 1):
         if text.strip():
             try:
-                limits.check_shape(row := json.loads(text))
+                sizes.check_shape(row := json.loads(text))
             except (ValueError, RecursionError) as error:
                 raise ConfigError(
                     f"{path}, line {line}: it is not JSON ({getattr(error, 'msg', error)})."
@@ -55,7 +55,7 @@ def _plain(name: str) -> str:
 
 
 def _csv(path: Path, file: TextIO, key_column: str, known: set[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    csv.field_size_limit(limits.BODY_BYTES)
+    csv.field_size_limit(sizes.BODY_BYTES)
     head = list(islice(file, _LINES_BEFORE_HEADER))
     start, delimiter = _find_header(path, head, key_column)
     reader = csv.reader(chain(head[start:], file), delimiter=delimiter, skipinitialspace=True, strict=True)

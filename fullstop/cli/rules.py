@@ -7,8 +7,8 @@ import typer
 
 from fullstop.cli.output import Inputs, Json, dollars, input_values, say, show_json, table
 from fullstop.client import Client, segment
+from fullstop.common.files import read_document
 from fullstop.errors import ConfigError, Problem
-from fullstop.files import read_document
 
 
 def apply(file: Path, as_json: Json = False) -> None:

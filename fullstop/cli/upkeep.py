@@ -8,13 +8,13 @@ from fullstop.cli.output import Json, Labels, pairs, say, show_json
 from fullstop.errors import ConfigError
 
 if TYPE_CHECKING:
-    from fullstop.service import Service
+    from fullstop.runtime import Service
 
 
 def doctor(as_json: Json = False) -> None:
     """Check settings, database, migrations, Redis, workers and provider keys. No call is paid for."""
     from fullstop import process
-    from fullstop.doctor import examine
+    from fullstop.cli.doctor import examine
 
     findings = process.run(examine())
     if as_json:
@@ -33,8 +33,9 @@ def prune(
     """Drop the inputs, outputs and images of runs that have ended. The ledger stays."""
     import re
 
-    from fullstop import clock, process
-    from fullstop.rule import LABEL_NAME
+    from fullstop import process
+    from fullstop.common import clock
+    from fullstop.rules.schema import LABEL_NAME
     from fullstop.settings import load_settings
     from fullstop.store import prune as store
 

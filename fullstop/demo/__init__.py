@@ -4,20 +4,21 @@ import asyncio
 from decimal import Decimal
 from pathlib import Path
 
-from fullstop import clock, process
+from fullstop import process
 from fullstop.cli.generate import show_run
 from fullstop.cli.ledger import show_rollup
 from fullstop.cli.output import say
 from fullstop.cli.processes import announce, with_own_key
 from fullstop.client import AsyncClient
+from fullstop.common import clock
+from fullstop.common.environment import data_dir, read_environment
+from fullstop.common.files import read_document
 from fullstop.demo import history
 from fullstop.demo.provider import simulated_provider
-from fullstop.environment import data_dir, read_environment
-from fullstop.files import read_document
-from fullstop.plan import Plan
-from fullstop.providers import Price, Provider
-from fullstop.rule import Rule
-from fullstop.service import Service
+from fullstop.providers.presets import Price, Provider
+from fullstop.rules.plan import Plan
+from fullstop.rules.schema import Rule
+from fullstop.runtime import Service
 from fullstop.settings import load_settings
 from fullstop.store import rules
 

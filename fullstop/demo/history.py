@@ -3,9 +3,9 @@
 import random
 from collections.abc import Mapping
 
-from fullstop import clock, jsontext
-from fullstop.plan import Plan
-from fullstop.prices import Usage
+from fullstop.common import clock, jsontext
+from fullstop.providers.prices import Usage
+from fullstop.rules.plan import Plan
 from fullstop.store import days
 from fullstop.store.admit import Request, new_run
 from fullstop.store.books import Books

@@ -8,7 +8,7 @@ from typing import Any
 
 import orjson
 
-from fullstop import clock
+from fullstop.common import clock
 from fullstop.ledger import periods
 from fullstop.store.tx import Row, Tx
 

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Container, Mapping
 
-from fullstop import clock, limits
-from fullstop.plan import ArmPlan, Plan
+from fullstop.common import clock, sizes
+from fullstop.rules.plan import ArmPlan, Plan
 from fullstop.store.pages import Where
 from fullstop.store.tx import Row, Tx
 
@@ -67,7 +67,7 @@ def _item(arm: ArmPlan, rows: list[Row], seen_reasoning: Container[str]) -> Row:
         "headroom": round(max(1 - share, 0), 3),
         "reasoning_share": round(min(sum(row["reasoning_tokens"] for row in rows) / (output or 1), 1), 3),
         "suggested_max_tokens": max(
-            cap, min(needed, arm.family.output_limit or limits.MAX_TOKENS) if worst > -2 else 0
+            cap, min(needed, arm.family.output_limit or sizes.MAX_TOKENS) if worst > -2 else 0
         ),
         "verdict": _ORDER[-worst],
     }

@@ -2,9 +2,9 @@
 
 from collections import Counter, defaultdict
 
+from fullstop.common.money import total_usd
 from fullstop.ledger import usage
 from fullstop.ledger.rollups import Question, rollup
-from fullstop.money import total_usd
 from fullstop.store.tx import Row, Tx
 
 _ARM = ("rule", "step", "provider", "model")

@@ -12,12 +12,12 @@ from itertools import chain, repeat
 from operator import add, itemgetter, neg
 from typing import Any
 
-from fullstop import clock
+from fullstop.common import clock
 from fullstop.errors import invalid
 from fullstop.ledger import periods
 from fullstop.ledger.deltas import CUBES, DIMENSIONS, MEASURES
 from fullstop.ledger.usage import CallFilter, tag
-from fullstop.rule import LABEL_NAME
+from fullstop.rules.schema import LABEL_NAME
 from fullstop.store.pages import Where, label_sql
 from fullstop.store.tx import Row, Tx
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from fullstop import clock
+from fullstop.common import clock
 from fullstop.store import pages
 from fullstop.store.tx import Row, Tx
 

@@ -5,10 +5,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from fullstop import clock, jsontext
+from fullstop.common import clock, jsontext
 from fullstop.errors import Problem
-from fullstop.plan import Plan
-from fullstop.queue import Job, job_id
+from fullstop.queues import Job, job_id
+from fullstop.rules.plan import Plan
 from fullstop.store import days, images
 from fullstop.store.books import Books
 from fullstop.store.rules import LIMITS, unknown_rule

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from fullstop import clock
+from fullstop.common import clock
 from fullstop.errors import Problem
-from fullstop.plan import Plan
-from fullstop.providers import Provider
-from fullstop.queue import Job
+from fullstop.providers.presets import Provider
+from fullstop.queues import Job
+from fullstop.rules.plan import Plan
 from fullstop.store import brake, leases, pages, runs
 from fullstop.store.tx import Row, Tx
 

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from fullstop import clock, jsontext
+from fullstop.common import clock, jsontext
 from fullstop.ledger import deltas
 from fullstop.store import brake, days
 from fullstop.store.gates import Gates

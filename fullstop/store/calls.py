@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from fullstop import clock
-from fullstop.providers import Provider
+from fullstop.common import clock
+from fullstop.providers.presets import Provider
 from fullstop.store import days
 from fullstop.store.books import Books
 from fullstop.store.tx import Row, Tx

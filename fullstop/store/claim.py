@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fullstop import clock
+from fullstop.common import clock
 from fullstop.errors import DailyCapError
 from fullstop.store import days
 from fullstop.store.books import Books

@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 
 from fullstop.errors import Problem
 from fullstop.settings import Settings
-from fullstop.store.lanes import READ, REPORT, WRITE, Lane
+from fullstop.store.pools import READ, REPORT, WRITE, Lane
 from fullstop.store.postgres import Postgres
 from fullstop.store.sqlite import Sqlite
 from fullstop.store.tx import Tx

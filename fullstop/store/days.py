@@ -5,8 +5,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from functools import lru_cache
 
-from fullstop import clock
-from fullstop.money import usd
+from fullstop.common import clock
+from fullstop.common.money import usd
 from fullstop.store.tx import Row, Tx
 
 _ALL_RULES = "*"

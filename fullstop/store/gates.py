@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Collection
 
-from fullstop import clock
-from fullstop.providers import Provider
+from fullstop.common import clock
+from fullstop.providers.presets import Provider
 from fullstop.store.tx import Row, Tx
 
 # A turn this near is handed out now and waited for by the job, so that fast rates need no polling.

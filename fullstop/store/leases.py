@@ -1,6 +1,6 @@
 """Workers' leases, by the database's clock, and the runs of workers that lost theirs."""
 
-from fullstop import clock
+from fullstop.common import clock
 from fullstop.errors import RunInterruptedError
 from fullstop.store.books import Books
 from fullstop.store.tx import Tx

@@ -1,6 +1,6 @@
 """The state of the service at a glance, for metrics, the dashboard and `fullstop doctor`."""
 
-from fullstop import clock
+from fullstop.common import clock
 from fullstop.store import batches, days, leases
 from fullstop.store.tx import Row, Tx
 

@@ -15,7 +15,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.util import await_, greenlet_spawn
 
 from fullstop.errors import Problem
-from fullstop.store.lanes import REPORT, Lane
+from fullstop.store.pools import REPORT, Lane
 from fullstop.store.tx import Tx, Write, numbered, table_named
 
 T = TypeVar("T")

@@ -2,7 +2,7 @@
 
 import json
 
-from fullstop import clock, jsontext
+from fullstop.common import clock, jsontext
 from fullstop.store import pages
 from fullstop.store.tx import Tx
 

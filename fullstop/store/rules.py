@@ -2,11 +2,11 @@
 
 from cronsim import CronSim
 
-from fullstop import clock, jsontext
+from fullstop.common import clock, jsontext
+from fullstop.common.money import ticks
 from fullstop.errors import Problem
-from fullstop.money import ticks
-from fullstop.plan import Plan
-from fullstop.rule import Rule
+from fullstop.rules.plan import Plan
+from fullstop.rules.schema import Rule
 from fullstop.store import pages
 from fullstop.store.tx import Row, Tx
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from fullstop import clock, limits
+from fullstop.common import clock, sizes
 from fullstop.errors import Problem, RunCancelledError
 from fullstop.store import pages
 from fullstop.store.books import LIVE, Books
@@ -64,10 +64,10 @@ def page(tx: Tx, wanted: RunFilter, limit: int, cursor: str | None) -> tuple[lis
         where.add("id IN (SELECT run_id FROM markers WHERE state = 'running')")
     if wanted.status == "queued" and live_count(tx, 5000) < 5000:
         where.add("id IN (SELECT run_id FROM markers)")
-    sizes, cursor = pages.page(tx, "runs", where, limit, cursor, "id, size")
+    listed, cursor = pages.page(tx, "runs", where, limit, cursor, "id, size")
     ids: list[str] = []
-    room = limits.PAGE_BYTES
-    for run in sizes:
+    room = sizes.PAGE_BYTES
+    for run in listed:
         if room < 0:
             cursor = ids[-1]
             break

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import orjson
 from sqlalchemy import Connection, NullPool, create_engine
 
-from fullstop.store.lanes import WRITE, Lane
+from fullstop.store.pools import WRITE, Lane
 from fullstop.store.tx import Tx, Write, numbered
 
 T = TypeVar("T")

@@ -6,9 +6,9 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from fullstop import clock
-from fullstop.background import alongside, every, whenever
-from fullstop.service import Service
+from fullstop.common import clock
+from fullstop.common.background import alongside, every, whenever
+from fullstop.runtime import Service
 from fullstop.store import batches, leases
 from fullstop.store.admit import IDEMPOTENCY_LIFE
 from fullstop.store.tx import Row, Tx

@@ -6,9 +6,9 @@ unclaimed, has lost its job. Finding those costs the same with ten runs queued o
 
 import logging
 
-from fullstop import clock
-from fullstop.queue import Job
-from fullstop.service import Service
+from fullstop.common import clock
+from fullstop.queues import Job
+from fullstop.runtime import Service
 from fullstop.store.batches import hand_over
 from fullstop.store.tx import Tx
 

@@ -1,9 +1,9 @@
 """Firing schedules. A tick's run and the rule's next tick share a commit, so each instant fires once."""
 
-from fullstop import clock, jsontext
+from fullstop.common import clock, jsontext
 from fullstop.errors import Problem
-from fullstop.queue import Job
-from fullstop.service import Service
+from fullstop.queues import Job
+from fullstop.runtime import Service
 from fullstop.store import rules
 from fullstop.store.admit import Admitted, Answer, Request, admit
 from fullstop.store.tx import Row, Tx

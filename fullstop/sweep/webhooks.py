@@ -12,10 +12,11 @@ import orjson
 from httpx_aiohttp import HttpxAiohttpClient
 from standardwebhooks import Webhook
 
-from fullstop import clock, views
-from fullstop.background import attempt
-from fullstop.groups import Grouped
-from fullstop.service import Service
+from fullstop import views
+from fullstop.common import clock
+from fullstop.common.background import attempt
+from fullstop.common.group_commit import Grouped
+from fullstop.runtime import Service
 from fullstop.store.tx import Row, Tx
 
 log = logging.getLogger(__name__)

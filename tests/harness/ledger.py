@@ -4,8 +4,8 @@ import asyncio
 import random
 from contextlib import chdir
 
-from fullstop import clock, jsontext
-from fullstop.service import Service
+from fullstop.common import clock, jsontext
+from fullstop.runtime import Service
 from fullstop.settings import load_settings
 from fullstop.store.books import Books
 

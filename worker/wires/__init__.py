@@ -5,8 +5,8 @@ from functools import cache
 from importlib import import_module
 from typing import Any, Protocol, cast
 
-from fullstop.plan import ArmPlan, Prompt
-from fullstop.providers import Provider
+from fullstop.providers.presets import Provider
+from fullstop.rules.plan import ArmPlan, Prompt
 
 from ..completion import Completion
 from .reading import Json

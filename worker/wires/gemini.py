@@ -3,9 +3,9 @@
 import mimetypes
 from typing import Any
 
-from fullstop.plan import ArmPlan, Prompt
-from fullstop.prices import Usage
-from fullstop.providers import Provider
+from fullstop.providers.presets import Provider
+from fullstop.providers.prices import Usage
+from fullstop.rules.plan import ArmPlan, Prompt
 
 from ..completion import Completion
 from . import reading, schemas, streams

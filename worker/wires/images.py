@@ -1,6 +1,6 @@
 """OpenAI's images endpoints, which xAI copies."""
 
-from fullstop.plan import ArmPlan, Prompt
+from fullstop.rules.plan import ArmPlan, Prompt
 
 from ..completion import Completion
 from . import openai_style, reading

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from fullstop.money import TICKS_PER_USD, ticks
-from fullstop.plan import ArmPlan, Prompt
-from fullstop.prices import Usage
+from fullstop.common.money import TICKS_PER_USD, ticks
+from fullstop.providers.prices import Usage
+from fullstop.rules.plan import ArmPlan, Prompt
 
 from ..completion import Completion
 from . import schemas

@@ -1,7 +1,7 @@
 """OpenAI's Responses."""
 
-from fullstop.plan import ArmPlan, Prompt
-from fullstop.providers import Provider
+from fullstop.providers.presets import Provider
+from fullstop.rules.plan import ArmPlan, Prompt
 
 from ..completion import Completion
 from . import openai_style, reading, streams

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from fullstop import jsontext
-from fullstop.plan import Prompt
+from fullstop.common import jsontext
+from fullstop.rules.plan import Prompt
 
 _STRICT_WORDS = {
     *(

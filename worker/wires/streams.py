@@ -5,7 +5,7 @@ from typing import Any
 
 import orjson
 
-from fullstop.providers import Provider
+from fullstop.providers.presets import Provider
 
 from .reading import Json, Malformed
 

@@ -1,0 +1,111 @@
+"""Reading requests and writing responses."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
+
+import orjson
+from fastapi import Query, Request, Response
+from pydantic import BaseModel, ValidationError
+from pydantic_core import from_json
+from starlette.requests import ClientDisconnect
+
+from fullstop.common import clock, sizes
+from fullstop.errors import Problem, invalid, invalid_fields
+from fullstop.rules.schema import LABEL_NAME
+
+Model = TypeVar("Model", bound=BaseModel)
+Limit = Annotated[int, Query(ge=1, le=1000)]
+Moment = Annotated[str | None, Query(description="An RFC 3339 time, a date, or an age such as `7d`.")]
+_WAIT = re.compile(r'(?:^|[,;])\s*wait\s*=\s*"?(\d{1,9}(?:\.\d+)?)', re.IGNORECASE | re.ASCII)
+
+
+def answer(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(orjson.dumps(content), status, headers, "application/json")
+
+
+def problem_response(problem: Problem, headers: Mapping[str, str] | None = None) -> Response:
+    if problem.status in (429, 503):
+        headers = {"retry-after": "5" if problem.status == 429 else "1"}
+    # A detail can quote what was sent, and that need not be valid Unicode.
+    body = json.dumps(problem.document())
+    return Response(body, problem.status, headers, "application/problem+json")
+
+
+async def read_bytes(request: Request, limit: int) -> bytes:
+    too_large = Problem(413, "too_large", f"The body is over the limit of {limit >> 20} MiB.")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    chunks, size = [], 0
+    try:
+        async for chunk in request.stream():
+            if (size := size + len(chunk)) > limit:
+                raise too_large
+            chunks.append(chunk)
+    except ClientDisconnect:
+        raise Problem(400, "bad_request", "The body was cut off.") from None
+    return b"".join(chunks)
+
+
+async def read_json(request: Request) -> Any:
+    """An empty body is an empty object. The content type is not looked at, since `curl -d` gets it wrong."""
+    body = (await read_bytes(request, sizes.BODY_BYTES)).removeprefix(b"\xef\xbb\xbf")
+    # Counted before parsing, since each value takes far more memory parsed than written.
+    if len(body) > sizes.JSON_VALUES and sum(map(body.count, (b",", b"[", b"{"))) > sizes.JSON_VALUES:
+        raise Problem(413, "too_large", f"The body has over {sizes.JSON_VALUES:,} commas and brackets.")
+    try:
+        found = from_json(body, allow_inf_nan=False) if body and not body.isspace() else None
+    except ValueError as error:
+        deep = "recursion" in str(error)
+        raise invalid(
+            "body", f"is nested more than {sizes.NESTING} levels deep" if deep else f"is not JSON: {error}"
+        ) from None
+    return {} if found is None else found
+
+
+def checked(model: type[Model], data: Any) -> Model:
+    if not isinstance(data, dict):
+        raise invalid("body", "must be a JSON object")
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        raise invalid_fields(error.errors(include_url=False, include_input=False)) from None
+
+
+def wait_seconds(request: Request) -> float:
+    found = _WAIT.search(request.headers.get("prefer", ""))
+    return min(float(found[1]), sizes.WAIT_SECONDS) if found else 0
+
+
+def idempotency_key(request: Request) -> str | None:
+    return request.headers.get("idempotency-key") or None
+
+
+def moment(name: str, text: str | None, timezone: str = "UTC") -> int | None:
+    try:
+        return clock.parse_moment(text, timezone) if text else None
+    except ValueError as error:
+        raise invalid(name, str(error)) from None
+
+
+def timezone(name: str) -> str:
+    try:
+        return clock.check_timezone(name)
+    except ValueError as error:
+        raise invalid("tz", str(error)) from None
+
+
+def label_filters(request: Request) -> dict[str, str]:
+    return checked_labels(
+        {name[6:]: value for name, value in request.query_params.items() if name.startswith("label.")}
+    )
+
+
+def checked_labels(found: dict[str, str]) -> dict[str, str]:
+    for name in found:
+        if not re.fullmatch(LABEL_NAME, name) or len(found) > 8:
+            raise invalid(
+                f"label.{name[:80]}", "a label's name is letters, digits, _ and -, and 8 are the most"
+            )
+    return found

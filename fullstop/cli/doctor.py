@@ -1,0 +1,99 @@
+"""Checking an installation without a paid call."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+
+import httpx
+
+from fullstop.errors import ConfigError
+from fullstop.providers.presets import Provider
+from fullstop.runtime import Service
+from fullstop.settings import load_settings
+from fullstop.store import overview, schema
+from fullstop.store.database import Unavailable
+
+# Free routes that turn away a bad key. OpenRouter's model list needs none.
+_FREE_ROUTES = {"anthropic": "/v1/models", "gemini": "/v1beta/models", "openrouter": "/key"}
+
+
+class Finding(NamedTuple):
+    check: str
+    ok: bool
+    detail: str
+
+
+async def examine() -> list[Finding]:
+    try:
+        service = Service(load_settings())
+    except ConfigError as error:
+        return [Finding("settings", False, str(error))]
+    try:
+        return [Finding("settings", True, "valid"), *[finding async for finding in _examine(service)]]
+    finally:
+        await service.close()
+
+
+async def _examine(service: Service) -> AsyncIterator[Finding]:
+    if service.settings.redis_url is None:
+        yield Finding("redis", True, "not used; jobs are handed over inside `fullstop serve`")
+    else:
+        up = await service.queue.is_up()
+        yield Finding("redis", up, "answers" if up else "does not answer; check REDIS_URL")
+    try:
+        behind = await service.database.with_sqlalchemy(schema.is_behind)
+    except Exception as error:
+        yield Finding("database", False, f"{Unavailable.reason_of(error)}; check DATABASE_URL")
+        return
+    yield Finding("database", True, "answers")
+    yield Finding("migrations", not behind, "behind; run `fullstop migrate`" if behind else "up to date")
+    if behind:
+        return
+    now = await service.database.read(overview.activity)
+    workers = f"{now['workers']} live, with room for {now['concurrency']} jobs; {now['queued']} runs queued"
+    yield Finding(
+        "workers",
+        now["workers"] > 0,
+        workers if now["workers"] else "none; start `fullstop worker` or `serve`",
+    )
+    versions = await service.database.report(
+        lambda tx: tx.rows("SELECT id, version FROM rules WHERE NOT deleted")
+    )
+    plans = await service.plans(rule["version"] for rule in versions)
+    if broken := [rule["id"] for rule in versions if rule["version"] not in plans]:
+        yield Finding(
+            "rules", False, f"these name a provider that is not set up here: {', '.join(broken[:10])}"
+        )
+    if service.settings.webhook_secret is None and any(plan.webhook for plan in plans.values()):
+        yield Finding("webhooks", False, "a rule has a webhook, and FULLSTOP_WEBHOOK_SECRET is not set")
+    used = {arm.provider.name: arm.provider for plan in plans.values() for arm in plan.arms}
+    async with httpx.AsyncClient(timeout=10) as client:
+        for finding in await asyncio.gather(*(_examine_key(client, provider) for provider in used.values())):
+            yield finding
+
+
+async def _examine_key(client: httpx.AsyncClient, provider: Provider) -> Finding:
+    check = f"provider {provider.name}"
+    if missing := provider.missing_setting():
+        return Finding(check, False, f"{missing} is not set")
+    if provider.auth == "google":
+        return Finding(check, True, "uses Google credentials, which were not checked")
+    route = _FREE_ROUTES.get(provider.name) or _FREE_ROUTES.get(provider.wire, "/models")
+    headers = provider.request_headers(None) | {"anthropic-version": "2023-06-01"}
+    try:
+        response = await client.get(provider.url(route), headers=headers)
+    except httpx.HTTPError as error:
+        return Finding(check, False, f"no answer ({type(error).__name__}); check {provider.env}_BASE_URL")
+    if response.status_code in (401, 403) or (
+        response.status_code == 400 and "api key" in response.text.lower()
+    ):
+        return Finding(
+            check,
+            False,
+            f"the key was turned away (HTTP {response.status_code}); check {provider.key_variable}",
+        )
+    return Finding(
+        check,
+        True,
+        "accepts the key" if response.is_success else "answers, but has no free route to try the key on",
+    )

@@ -1,0 +1,346 @@
+"""The Python client. Every POST that can cost money carries an idempotency key, so retries are safe.
+
+Each operation is written once, as a generator of requests. `Client` and `AsyncClient` only drive them.
+"""
+
+import ssl
+import time
+import uuid
+from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
+from datetime import date
+from functools import cache, wraps
+from typing import Any, BinaryIO, Concatenate, ParamSpec, Self, TypeVar
+from urllib.parse import quote
+
+import httpx
+
+from fullstop.client import results
+from fullstop.common.environment import DEFAULT_URL, key_file, read_environment
+from fullstop.errors import ConfigError, Problem, UnreachableError, WaitTimeoutError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+# An operation yields a request to send or seconds to sleep, and is sent the response or the failure.
+Steps = Generator[httpx.Request | float, Any, T]
+_LONG_POLL_SECONDS = 25
+_PASSING = (502, 503, 504)
+
+
+class _Operations:
+    def __init__(self, url: str | None, api_key: str | None, timeout: float, retries: int) -> None:
+        environment = read_environment()
+        self.url = (url or environment.get("FULLSTOP_URL", DEFAULT_URL)).rstrip("/")
+        try:
+            address = httpx.URL(self.url)
+        except httpx.InvalidURL:
+            address = httpx.URL()
+        if address.scheme not in ("http", "https") or not address.host:
+            raise ConfigError("FULLSTOP_URL must be a full URL, such as http://127.0.0.1:8000.")
+        api_key = api_key or environment.get("FULLSTOP_API_KEY")
+        # The key that `serve` made is for this machine's server, and is sent to no other.
+        if (
+            not api_key
+            and address.host in ("127.0.0.1", "localhost", "::1")
+            and key_file(environment).is_file()
+        ):
+            api_key = key_file(environment).read_text().strip()
+        if not api_key or not (api_key.isascii() and api_key.isprintable()):
+            raise ConfigError(
+                "Set FULLSTOP_API_KEY to the server's key, or work in the folder of `fullstop serve`."
+            )
+        self._headers = {"authorization": f"Bearer {api_key}"}
+        self._timeout, self._retries = timeout, retries
+        # Loading the certificates takes longer than most commands do, so plain HTTP gets a context with none.
+        self._verify = address.scheme == "https" or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+    def _request(
+        self,
+        method: str,
+        path: str,
+        *,
+        params: Mapping[str, Any] | None = None,
+        json: Any = None,
+        wait: float = 0,
+        idempotency_key: str | None = None,
+        retry: bool = True,
+    ) -> Steps[Any]:
+        """Any route, with retries. Gives the parsed JSON, or raises Problem."""
+        headers = dict(self._headers)
+        if method == "POST":
+            headers["idempotency-key"] = idempotency_key or uuid.uuid4().hex
+        if wait:
+            headers["prefer"] = f"wait={wait:.3f}"
+        timeout = {"timeout": httpx.Timeout(self._timeout + wait, connect=5).as_dict()}
+        request = httpx.Request(
+            method,
+            self.url + path,
+            params=_query(params or {}),
+            json=json,
+            headers=headers,
+            extensions=timeout,
+        )
+        response = yield request
+        for tries in range(self._retries if retry else 0):
+            if isinstance(response, httpx.Response) and response.status_code not in _PASSING:
+                break
+            yield min(0.1 * 2.0**tries, 5)
+            response = yield request
+        if not isinstance(response, httpx.Response):
+            raise self._unreachable(response)
+        return _parsed(response)
+
+    def _unreachable(self, error: Exception) -> UnreachableError:
+        host, reason = httpx.URL(self.url).netloc.decode(), str(error) or type(error).__name__
+        return UnreachableError(f"No answer from {host} ({reason}). Is Fullstop running? Check FULLSTOP_URL.")
+
+    def _generate(
+        self,
+        rule: str,
+        inputs: Mapping[str, Any] | None = None,
+        *,
+        key: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        force: bool = False,
+        idempotency_key: str | None = None,
+        wait: bool = False,
+        timeout: float | None = None,
+    ) -> Steps[results.Run]:
+        """Start a run, or join the live one. With `wait=True`, go on as `wait` does."""
+        body = {"inputs": dict(inputs or {}), "key": key, "labels": dict(labels or {}), "force": force}
+        path = f"/rules/{segment(rule)}/generate"
+        run = _typed(
+            results.Run, (yield from self._request("POST", path, json=body, idempotency_key=idempotency_key))
+        )
+        if wait:
+            created, run = run.created, (yield from self._wait(run, timeout=timeout))
+            run.created = created
+        return run
+
+    def _wait(
+        self, run: results.Run | str, *, timeout: float | None = None, check: bool = True
+    ) -> Steps[results.Run]:
+        """The run once it has ended. A failed run raises its typed error, unless `check` is false."""
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        run_id, found = (run, None) if isinstance(run, str) else (run.id, run)
+        while found is None or not found.ended:
+            left = deadline - time.monotonic()
+            if found is not None and left <= 0:
+                raise WaitTimeoutError(run_id)
+            found = yield from self._run(run_id, wait=min(max(left, 0), _LONG_POLL_SECONDS))
+        return found.raise_for_error() if check else found
+
+    def _run(self, run_id: str, *, wait: float = 0) -> Steps[results.Run]:
+        """The run as it is now, or after waiting up to `wait` seconds for its end."""
+        return _typed(results.Run, (yield from self._request("GET", f"/runs/{segment(run_id)}", wait=wait)))
+
+    def _status(self, rule: str, key: str | None = None) -> Steps[results.Status]:
+        """The marker, with the live or latest run."""
+        found = yield from self._request("GET", f"/rules/{segment(rule)}/status", params={"key": key})
+        return _typed(results.Status, found)
+
+    def _runs(self, /, **filters: Any) -> Steps[results.Page[results.Run]]:
+        """A page of runs. The filters are those of `GET /runs`."""
+        return _typed(results.Page[results.Run], (yield from self._request("GET", "/runs", params=filters)))
+
+    def _cancel(self, run_id: str) -> Steps[results.Run]:
+        return _typed(results.Run, (yield from self._request("POST", f"/runs/{segment(run_id)}/cancel")))
+
+    def _resume(self, run_id: str) -> Steps[results.Run]:
+        """A new run that keeps the steps already paid for."""
+        return _typed(results.Run, (yield from self._request("POST", f"/runs/{segment(run_id)}/resume")))
+
+    def _put_rule(self, rule_id: str, rule: Mapping[str, Any]) -> Steps[results.StoredRule]:
+        return _typed(
+            results.StoredRule, (yield from self._request("PUT", f"/rules/{segment(rule_id)}", json=rule))
+        )
+
+    def _generate_batch(
+        self, /, rule: str, items: Sequence[Mapping[str, Any]], **options: Any
+    ) -> Steps[results.BatchAdmission]:
+        """Up to 1,000 items of `key` and `inputs`. The options are those of `generate-batch`."""
+        path, body = f"/rules/{segment(rule)}/generate-batch", {"items": items, **options}
+        return _typed(results.BatchAdmission, (yield from self._request("POST", path, json=body)))
+
+    def _batch(self, batch_id: str) -> Steps[results.Batch]:
+        return _typed(results.Batch, (yield from self._request("GET", f"/batches/{segment(batch_id)}")))
+
+    def _usage(self, /, by: str | Sequence[str] = "tag", **filters: Any) -> Steps[results.Rollup]:
+        """Sums of calls. The filters are those of `GET /usage/rollups`, with `labels` as a mapping."""
+        params = {"by": by if isinstance(by, str) else ",".join(by), **filters}
+        found = yield from self._request("GET", "/usage/rollups", params=params)
+        for item in found["items"]:
+            item["labels"] = {name[6:]: value for name, value in item.items() if name.startswith("label.")}
+        return _typed(results.Rollup, found)
+
+    def _calls(self, /, **filters: Any) -> Steps[results.Page[results.Call]]:
+        """A page of usage rows. The filters are those of `GET /usage/calls`."""
+        return _typed(
+            results.Page[results.Call], (yield from self._request("GET", "/usage/calls", params=filters))
+        )
+
+    def _headroom(self, /, **filters: Any) -> Steps[list[results.Headroom]]:
+        found = yield from self._request("GET", "/usage/headroom", params=filters)
+        return _typed(list[results.Headroom], found["items"])
+
+
+def segment(text: str) -> str:
+    """Text as one part of a path, whatever it holds."""
+    return quote(text, safe="").replace(".", "%2E")
+
+
+def _parsed(response: httpx.Response) -> Any:
+    status, kind = response.status_code, response.headers.get("content-type", "")
+    if "problem+json" in kind:
+        found = response.json()
+        extra = {name: found[name] for name in ("errors", "run_id") if name in found}
+        raise Problem(status, found["code"], found["detail"], **extra)
+    if status != 204 and not (response.is_success and "json" in kind):
+        raise Problem(status, "not_fullstop", f"HTTP {status}, and not from Fullstop. Check FULLSTOP_URL.")
+    return response.json() if response.content else None
+
+
+def _query(filters: Mapping[str, Any]) -> dict[str, Any]:
+    found = {name: value for name, value in filters.items() if value is not None and name != "labels"}
+    found |= {f"label.{name}": value for name, value in (filters.get("labels") or {}).items()}
+    return {name: value.isoformat() if isinstance(value, date) else value for name, value in found.items()}
+
+
+@cache
+def _adapter(kind: Any) -> Any:
+    from pydantic import TypeAdapter  # Late, since it takes longer to import than all the rest.
+
+    return TypeAdapter(kind)
+
+
+def _typed(kind: type[T], data: Any) -> T:
+    found: T = _adapter(kind).validate_python(data)  # type: ignore[arg-type]
+    return found
+
+
+def _blocking(operation: Callable[Concatenate[Any, P], Steps[T]]) -> Callable[Concatenate["Client", P], T]:
+    @wraps(operation)
+    def method(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        steps, reply = operation(self, *args, **kwargs), None
+        while True:
+            try:
+                step = steps.send(reply)
+            except StopIteration as done:
+                return done.value  # type: ignore[no-any-return]
+            reply = self._do(step)
+
+    return method
+
+
+def _awaiting(
+    operation: Callable[Concatenate[Any, P], Steps[T]],
+) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, T]]:
+    @wraps(operation)
+    async def method(self: "AsyncClient", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        steps, reply = operation(self, *args, **kwargs), None
+        while True:
+            try:
+                step = steps.send(reply)
+            except StopIteration as done:
+                return done.value  # type: ignore[no-any-return]
+            reply = await self._do(step)
+
+    return method
+
+
+class Client(_Operations):
+    """`url` and `api_key` default to FULLSTOP_URL and FULLSTOP_API_KEY, from the environment or `.env`."""
+
+    def __init__(
+        self, url: str | None = None, api_key: str | None = None, *, timeout: float = 60, retries: int = 5
+    ) -> None:
+        super().__init__(url, api_key, timeout, retries)
+        self.http = httpx.Client(
+            base_url=self.url, headers=self._headers, timeout=timeout, verify=self._verify
+        )
+
+    def _do(self, step: httpx.Request | float) -> Any:
+        try:
+            return self.http.send(step) if isinstance(step, httpx.Request) else time.sleep(step)
+        except httpx.TransportError as error:
+            return error
+
+    request = _blocking(_Operations._request)
+    generate = _blocking(_Operations._generate)
+    wait = _blocking(_Operations._wait)
+    run = _blocking(_Operations._run)
+    status = _blocking(_Operations._status)
+    runs = _blocking(_Operations._runs)
+    cancel = _blocking(_Operations._cancel)
+    resume = _blocking(_Operations._resume)
+    put_rule = _blocking(_Operations._put_rule)
+    generate_batch = _blocking(_Operations._generate_batch)
+    batch = _blocking(_Operations._batch)
+    usage = _blocking(_Operations._usage)
+    calls = _blocking(_Operations._calls)
+    headroom = _blocking(_Operations._headroom)
+
+    def download(self, path: str, params: Mapping[str, Any], file: BinaryIO) -> None:
+        """Stream a CSV export into a file."""
+        try:
+            with self.http.stream("GET", path, params=_query(params)) as response:
+                if not response.is_success:
+                    response.read()
+                    _parsed(response)
+                for chunk in response.iter_bytes():
+                    file.write(chunk)
+        except httpx.TransportError as error:
+            raise self._unreachable(error) from None
+
+    def close(self) -> None:
+        self.http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient(_Operations):
+    """`Client`, with every method a coroutine."""
+
+    def __init__(
+        self, url: str | None = None, api_key: str | None = None, *, timeout: float = 60, retries: int = 5
+    ) -> None:
+        super().__init__(url, api_key, timeout, retries)
+        # httpx's own pool slows to a crawl with hundreds of waits in flight.
+        from httpx_aiohttp import HttpxAiohttpClient
+
+        self.http = HttpxAiohttpClient(limits=httpx.Limits(max_connections=None), verify=self._verify)
+
+    async def _do(self, step: httpx.Request | float) -> Any:
+        import asyncio
+
+        try:
+            return await (self.http.send(step) if isinstance(step, httpx.Request) else asyncio.sleep(step))
+        except httpx.TransportError as error:
+            return error
+
+    request = _awaiting(_Operations._request)
+    generate = _awaiting(_Operations._generate)
+    wait = _awaiting(_Operations._wait)
+    run = _awaiting(_Operations._run)
+    status = _awaiting(_Operations._status)
+    runs = _awaiting(_Operations._runs)
+    cancel = _awaiting(_Operations._cancel)
+    resume = _awaiting(_Operations._resume)
+    put_rule = _awaiting(_Operations._put_rule)
+    generate_batch = _awaiting(_Operations._generate_batch)
+    batch = _awaiting(_Operations._batch)
+    usage = _awaiting(_Operations._usage)
+    calls = _awaiting(_Operations._calls)
+    headroom = _awaiting(_Operations._headroom)
+
+    async def close(self) -> None:
+        await self.http.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

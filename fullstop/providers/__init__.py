@@ -1,0 +1,1 @@
+"""Providers: their presets, what each model accepts, and prices."""

@@ -1,0 +1,192 @@
+"""Providers: the presets, and what `fullstop.toml` and the environment add to them."""
+
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from functools import lru_cache
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import httpx
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, ValidationError, model_validator
+
+from fullstop.common.files import read_document
+from fullstop.errors import ConfigError, invalid_fields
+
+Usd = Annotated[Decimal, Field(ge=0, le=100_000_000, allow_inf_nan=False)]
+# Low enough that no count of tokens can overflow a cost.
+Rate = Annotated[Decimal, Field(ge=0, le=100_000, allow_inf_nan=False)]
+
+
+def check_url(url: str) -> str:
+    try:
+        parsed = httpx.URL(url)
+        if parsed.scheme in ("http", "https") and parsed.host and (parsed.port or 0) < 2**16:
+            return url
+    except (httpx.InvalidURL, ValueError):
+        pass
+    raise ValueError("must be a full URL that starts with http:// or https://")
+
+
+def _check_base_url(url: str) -> str:
+    if httpx.URL(check_url(url)).userinfo:
+        raise ValueError("must not hold a user name or password; use the key, or `headers` in fullstop.toml")
+    return url
+
+
+Url = Annotated[str, AfterValidator(check_url)]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class Price(Strict):
+    """USD per million tokens, or per image."""
+
+    input: Rate | None = None
+    output: Rate | None = None
+    cache_read: Rate | None = None
+    cache_write: Rate | None = None
+    image: Rate | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if (self.input is None) != (self.output is None) or (self.input is None and self.image is None):
+            raise ValueError("give both input and output (USD per million tokens), or image (USD per image)")
+        return self
+
+
+class Provider(Strict):
+    name: str
+    wire: Literal["chat", "responses", "anthropic", "gemini"] = "chat"
+    base_url: Annotated[str, AfterValidator(_check_base_url)] | None = None
+    # The prefix of its _API_KEY and _BASE_URL variables.
+    env: str
+    api_key_env: str | None = None
+    api_key: SecretStr | None = None
+    auth: Literal["bearer", "api-key", "x-api-key", "x-goog-api-key", "google", "optional"] = "bearer"
+    headers: dict[str, SecretStr] = {}
+    query: dict[str, str] = {}
+    cap_parameter: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
+    effort_parameter: Literal["reasoning_effort", "reasoning", "thinking", "none"] = "reasoning_effort"
+    structured_output: Literal["json_schema", "json_object", "none"] = "json_schema"
+    stream_usage: bool = True
+    # False for a chat server that ends its streams without `data: [DONE]`.
+    stream_done: bool = True
+    images: Literal["images", "text"] | None = None
+    # Its id in genai-prices.
+    price_list: str | None = None
+    max_concurrency: Annotated[int, Field(ge=1)] | None = None
+    requests_per_minute: Annotated[float, Field(gt=0)] | None = None
+
+    @property
+    def key_variable(self) -> str:
+        return self.api_key_env or f"{self.env}_API_KEY"
+
+    def url(self, path: str) -> httpx.URL:
+        return _url(self.base_url or "", path, tuple(self.query.items()))
+
+    def request_headers(self, token: str | None) -> dict[str, str]:
+        """The headers that authenticate a request, with `token` in place of the key if there is one."""
+        headers = {name.lower(): value.get_secret_value() for name, value in self.headers.items()}
+        if (secret := token or (self.api_key and self.api_key.get_secret_value())) is None:
+            return headers
+        named = self.auth.endswith("api-key")
+        return {self.auth if named else "authorization": f"{'' if named else 'Bearer '}{secret}"} | headers
+
+    def missing_setting(self) -> str | None:
+        if self.base_url is None:
+            return f"{self.env}_BASE_URL"
+        if self.api_key is None and self.auth not in ("optional", "google"):
+            return self.key_variable
+        return None
+
+
+@lru_cache(maxsize=1024)
+def _url(base: str, path: str, query: tuple[tuple[str, str], ...]) -> httpx.URL:
+    root, (path, _, own_query) = httpx.URL(base), path.partition("?")
+    url = root.copy_with(path=root.path.rstrip("/") + path)
+    return url.copy_merge_params(dict(query)).copy_merge_params(own_query) if query or own_query else url
+
+
+_OPENAI = {
+    "base_url": "https://api.openai.com/v1",
+    "env": "OPENAI",
+    "price_list": "openai",
+    "images": "images",
+}
+_GOOGLE = {"wire": "gemini", "price_list": "google", "images": "text"}
+PRESETS: dict[str, dict[str, Any]] = {
+    # Reasoning models reject max_tokens here. Mistral rejects the newer name, and Ollama ignores it.
+    "openai": _OPENAI | {"cap_parameter": "max_completion_tokens"},
+    "openai-responses": _OPENAI | {"wire": "responses"},
+    "anthropic": {"wire": "anthropic", "base_url": "https://api.anthropic.com", "price_list": "anthropic"},
+    "gemini": _GOOGLE | {"base_url": "https://generativelanguage.googleapis.com"},
+    "vertex": _GOOGLE | {"auth": "google"},
+    "openrouter": {
+        "base_url": "https://openrouter.ai/api/v1",
+        "effort_parameter": "reasoning",
+        "images": "text",
+        "price_list": "openrouter",
+    },
+    "ollama": {"base_url": "http://127.0.0.1:11434/v1", "auth": "optional"},
+    "groq": {
+        "base_url": "https://api.groq.com/openai/v1",
+        "structured_output": "json_object",
+        "price_list": "groq",
+    },
+    "deepseek": {
+        "base_url": "https://api.deepseek.com",
+        "effort_parameter": "thinking",
+        "structured_output": "json_object",
+        "price_list": "deepseek",
+    },
+    "mistral": {"base_url": "https://api.mistral.ai/v1", "stream_usage": False, "price_list": "mistral"},
+    "xai": {"base_url": "https://api.x.ai/v1", "images": "images", "price_list": "x-ai"},
+}
+_WIRE_AUTH = {"anthropic": "x-api-key", "gemini": "x-goog-api-key"}
+
+
+class _ConfigFile(Strict):
+    providers: dict[Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]{0,31}$")], dict[str, Any]] = {}
+    prices: dict[Annotated[str, Field(pattern=r"^[^/]+/.+$")], Price] = {}
+
+
+def load_providers(environment: Mapping[str, str]) -> tuple[dict[str, Provider], dict[str, Price]]:
+    """The providers by name, and the price overrides by `provider/name`."""
+    path = Path(environment.get("FULLSTOP_CONFIG", "fullstop.toml"))
+    wanted = path.exists() or "FULLSTOP_CONFIG" in environment
+    where = f"{path}: "
+    try:
+        config = _ConfigFile.model_validate(read_document(path) if wanted else {})
+        providers = {}
+        for name in PRESETS | config.providers:
+            where = f"{path}: providers.{name}."
+            providers[name] = _provider(name, config.providers.get(name, {}), environment)
+    except ValidationError as error:
+        raise ConfigError(where + invalid_fields(error.errors()).detail) from None
+    return providers, config.prices
+
+
+def _provider(name: str, table: dict[str, Any], environment: Mapping[str, str]) -> Provider:
+    fields = {"env": name.upper().replace("-", "_")} | PRESETS.get(name, {}) | table | {"name": name}
+    key_variable = str(fields.get("api_key_env") or f"{fields['env']}_API_KEY")
+    needs_key = name in PRESETS or "api_key_env" in table
+    fields.setdefault("auth", _WIRE_AUTH.get(str(fields.get("wire")), "bearer" if needs_key else "optional"))
+    if key := environment.get(key_variable):
+        if not re.fullmatch(r"[!-~]+", key):
+            raise ConfigError(f"{key_variable} holds a space or a character no key has. Copy the key again.")
+        fields["api_key"] = key
+    if name == "vertex" and (project := environment.get("GOOGLE_CLOUD_PROJECT")):
+        place = environment.get("GOOGLE_CLOUD_LOCATION", "global")
+        host = "aiplatform" if place == "global" else f"{place}-aiplatform"
+        fields.setdefault(
+            "base_url", f"https://{host}.googleapis.com/v1/projects/{project}/locations/{place}"
+        )
+    if base_url := environment.get(f"{fields['env']}_BASE_URL"):
+        try:
+            fields["base_url"] = _check_base_url(base_url)
+        except ValueError as error:
+            raise ConfigError(f"{fields['env']}_BASE_URL {error}.") from None
+    return Provider.model_validate(fields)

@@ -1,0 +1,132 @@
+"""What a call cost, and the most it can cost. The list prices are those bundled with genai-prices."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+
+from genai_prices.data_snapshot import get_snapshot
+from genai_prices.types import ModelInfo, ModelPrice, TieredPrices
+
+from fullstop.common import clock
+from fullstop.common.money import TICKS_PER_USD
+from fullstop.providers.presets import Price, Provider
+
+_TICKS_PER_TOKEN = Decimal(TICKS_PER_USD // 10**6)
+
+
+@dataclass(slots=True)
+class Usage:
+    """Counts that mean the same on every wire. None is a count the provider did not report."""
+
+    input_tokens: int | None = None  # includes the cached, written and image tokens
+    output_tokens: int | None = None  # includes the reasoning and image tokens
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    cache_write_tokens: int = 0
+    long_cache_write_tokens: int = 0  # the part of the writes that is kept for an hour
+    input_image_tokens: int = 0
+    output_image_tokens: int = 0
+    web_searches: int = 0
+    # Set when a model other than the arm's did this part of the work.
+    model: str | None = None
+
+
+class Tariff:
+    """One arm's price: the user's own if given, otherwise the list price at the time of the call."""
+
+    def __init__(
+        self, provider: Provider, model: str, price: Price | None, params: Mapping[str, Any]
+    ) -> None:
+        self._price_list = provider.price_list
+        self._model = model
+        self._variant = tuple((k, str(params[k])) for k in ("service_tier", "speed") if k in params)
+        self._per_image = price.image if price else None
+        self._own = price and _own_rates(price)
+
+    def cost(self, parts: list[Usage], images: int) -> int | None:
+        if self._per_image is not None and images:
+            return math.ceil(self._per_image * images * TICKS_PER_USD)
+        total = Decimal(0)
+        for usage in parts:
+            rates = self._rates(usage.model)
+            if rates is None or usage.input_tokens is None or usage.output_tokens is None:
+                return None
+            total += _charge(rates, usage, usage.input_tokens, usage.output_tokens)
+        return math.ceil(total * _TICKS_PER_TOKEN) if parts else None
+
+    def worst_case(self, input_tokens: int, output_tokens: int, images: int) -> int | None:
+        if self._per_image is not None and images:
+            return self.cost([], images)
+        if (rates := self._rates(None)) is None:
+            return None
+        inputs = ("input", "cache_write", "cache_write_1h", "input_image")
+        outputs = ("output", "output_image") if images else ("output",)
+        rate_in, rate_out = (max(_rate(rates, k, input_tokens) for k in kinds) for kinds in (inputs, outputs))
+        return math.ceil((input_tokens * rate_in + output_tokens * rate_out) * _TICKS_PER_TOKEN)
+
+    def _rates(self, model: str | None) -> "Rates | None":
+        if self._own and model is None:
+            return self._own
+        # Some list prices change with the date or the time of day, always on a whole minute.
+        minute = clock.now() // (60 * clock.SECOND)
+        return _list_rates(self._price_list, model or self._model, self._variant, minute)
+
+
+Rates = dict[str, Decimal | TieredPrices]
+
+
+def _own_rates(price: Price) -> Rates | None:
+    return None if price.input is None else price.model_dump(exclude_none=True, exclude={"image"})
+
+
+@lru_cache(maxsize=4096)
+def _listed(price_list: str, model: str) -> ModelInfo | None:
+    try:
+        return get_snapshot().find_provider_model(model, None, price_list, None)[1]
+    except LookupError:
+        return None
+
+
+@lru_cache(maxsize=4096)
+def _list_rates(price_list: str | None, model: str, variant: Any, minute: int) -> Rates | None:
+    if price_list is None or (listed := _listed(price_list, model)) is None:
+        return None
+    price: ModelPrice = listed.get_prices(datetime.fromtimestamp(minute * 60, UTC), dict(variant))
+    rates = {name.removesuffix("_mtok"): rate for name, rate in vars(price).items() if rate is not None}
+    if model.endswith(":free"):
+        return {"input": Decimal(0)}
+    return rates if "input" in rates else None
+
+
+def _rate(rates: Rates, kind: str, input_tokens: int, default: Decimal = Decimal(0)) -> Decimal:
+    rate = rates.get(kind, default)
+    if isinstance(rate, TieredPrices):
+        return next((tier.price for tier in reversed(rate.tiers) if input_tokens > tier.start), rate.base)
+    return rate
+
+
+def _charge(rates: Rates, usage: Usage, tokens_in: int, tokens_out: int) -> Decimal:
+    """In millionths of a dollar. A kind of token with no rate of its own costs the plain rate."""
+    long_writes = min(usage.long_cache_write_tokens, usage.cache_write_tokens)
+    inputs = {
+        "cache_read": usage.cached_tokens or 0,
+        "cache_write_1h": long_writes,
+        "cache_write": usage.cache_write_tokens - long_writes,
+        "input_image": usage.input_image_tokens,
+    }
+    total = usage.web_searches * 1000 * _rate(rates, "web_searches_kcount", tokens_in)
+    for side, left, kinds in (
+        ("input", tokens_in, inputs),
+        ("output", tokens_out, {"output_image": usage.output_image_tokens}),
+    ):
+        plain = _rate(rates, side, tokens_in)
+        for kind, count in kinds.items():
+            if count := min(count, left):
+                total += count * _rate(rates, kind, tokens_in, plain)
+                left -= count
+        total += left * plain
+    return total

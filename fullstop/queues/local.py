@@ -1,0 +1,49 @@
+"""The hand-over inside one process, for when there is no Redis."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from fullstop.common import clock
+from fullstop.queues import Delivery, Job
+
+
+class LocalQueue:
+    def __init__(self, has_worker: bool) -> None:
+        # Without a worker here, jobs are left for the sweep of a process that has one.
+        self._has_worker = has_worker
+        self._jobs: deque[Job] = deque()
+        self._arrived = asyncio.Event()
+        self._on_end: Callable[[str], None] | None = None
+
+    async def enqueue(self, jobs: Sequence[Job]) -> None:
+        if self._has_worker:
+            self._jobs.extend(jobs)
+            self._arrived.set()
+
+    async def oldest(self) -> int | None:
+        if not self._has_worker:
+            return None
+        return self._jobs[0].enqueued_at if self._jobs else clock.now()
+
+    async def take(self, count: int) -> list[Delivery]:
+        while not self._jobs:
+            self._arrived.clear()
+            await self._arrived.wait()
+        return [Delivery(self._jobs.popleft().id, clock.new_id()) for _ in range(min(count, len(self._jobs)))]
+
+    def finish(self, delivery: Delivery) -> None:
+        if self._on_end and delivery.run_id:
+            self._on_end(delivery.run_id)
+
+    async def attend(self) -> None:
+        pass
+
+    async def listen(self, on_end: Callable[[str], None]) -> None:
+        self._on_end = on_end
+
+    async def is_up(self) -> bool:
+        return True
+
+    async def close(self) -> None:
+        pass

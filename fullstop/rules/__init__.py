@@ -1,0 +1,1 @@
+"""Rules: what users write, and the plan that it compiles to."""

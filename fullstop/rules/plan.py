@@ -1,0 +1,284 @@
+"""A rule version, compiled: templates, schemas, providers, caps and prices, ready for any number of runs."""
+
+import json
+import re
+from collections.abc import Container, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import jsonschema_rs
+
+from fullstop.common import jsontext, sizes
+from fullstop.errors import Problem, TemplateError, invalid
+from fullstop.providers.models import family_of
+from fullstop.providers.prices import Tariff
+from fullstop.rules.schema import Arm, Rule, ScaledCap, Step
+from fullstop.rules.templates import Template, check_code_size
+from fullstop.settings import Settings
+
+DEFAULT_CAP = 8192
+REASONING_FLOOR = 32_768
+STREAM_ABOVE = 16_000
+# Roles, separators and the wording around a schema.
+_PROMPT_OVERHEAD_TOKENS = 100
+_IMAGE_STEP = re.compile(r"(?:\{\{\s*)?(?:steps\.)?([\w-]+)(?:\s*\}\})?")
+_IMAGE_URL = re.compile(r"data:image/[\w.+-]+;base64,.|(https?|gs)://\S+$")
+# What shapes a run. Caps, budgets and the schedule are always read from the rule as it is now.
+_VERSIONED = ("steps", "inputs", "webhook")
+
+
+@dataclass(slots=True)
+class Prompt:
+    """A step's templates, rendered for one run."""
+
+    text: str
+    system: str | None
+    images: list[str]
+    items: int | None
+    schema: dict[str, Any] | None
+
+
+# It takes real thought, so an arm whose reasoning eats its cap fails here, where "Reply OK" would pass.
+HARD_PROMPT = Prompt(
+    "Five jobs A to E take 3, 5, 2, 7 and 4 hours and run on two identical machines. C must follow A, and E"
+    " must follow both B and C. D cannot run while B does. Find the shortest schedule, prove that none is"
+    " shorter, and count the distinct schedules of that length with whole-hour starts. Answer in under 150 words.",
+    system=None,
+    images=[],
+    items=1,
+    schema=None,
+)
+
+
+class ArmPlan:
+    def __init__(self, arm: Arm, step: Step, settings: Settings, field: str) -> None:
+        provider, _, self.name = arm.model.partition("/")
+        if provider not in settings.providers:
+            known = ", ".join(settings.providers)
+            raise invalid(
+                field, f"unknown provider {provider!r}; use one of {known}, or add it to fullstop.toml"
+            )
+        self.field = field
+        self.spec = arm
+        self.model = arm.model
+        self.provider = settings.providers[provider]
+        self.family = family_of(self.name)
+        self.tariff = Tariff(
+            self.provider, self.name, arm.price or settings.prices.get(arm.model), arm.params
+        )
+        self._step = step
+        count = arm.params.get("n", 1)
+        if type(count) is not int or not 1 <= count <= (10 if step.kind == "image" else 1):
+            raise invalid(f"{field}.params.n", "only an image step can ask for several results, up to 10")
+        self.images_asked = count if step.kind == "image" else 0
+        if self.images_asked and self.provider.images is None:
+            raise invalid(field, f"{provider} makes no images; use openai, openrouter, gemini, vertex or xai")
+        self.wire = "images" if self.images_asked and self.provider.images == "images" else self.provider.wire
+
+    def cap(self, items: int | None, seen_reasoning: Container[str]) -> int | None:
+        """The cap sent. The images wire takes none."""
+        if self.wire == "images":
+            return None
+        size = self.spec.max_tokens or self._step.max_tokens
+        if isinstance(size, int):
+            return size
+        cap = max(1, size.base + size.per_item * (items or 0)) if size else DEFAULT_CAP
+        reasons = self.spec.reasoning_model
+        if reasons or (reasons is None and (self.family.reasons or self.model in seen_reasoning)):
+            cap = max(cap, REASONING_FLOOR)
+        return min(cap, self.family.output_limit or sizes.MAX_TOKENS)
+
+    def streams(self, cap: int | None) -> bool:
+        if cap is None:
+            return False
+        if self.spec.stream is None:
+            return self.wire == "anthropic" and cap > STREAM_ABOVE
+        return self.spec.stream
+
+    def worst_case(self, prompt: Prompt, cap: int | None) -> int | None:
+        """The most the call can cost. No tokenizer makes more tokens of a text than it has bytes."""
+        schema = jsontext.dumps(prompt.schema) * 2 if prompt.schema else ""
+        params = jsontext.dumps(self.spec.params) if self.spec.params else ""
+        tokens = sum(len(text.encode()) for text in (prompt.text, prompt.system or "", schema, params))
+        tokens += _PROMPT_OVERHEAD_TOKENS + len(prompt.images) * self.family.image_tokens
+        return self.tariff.worst_case(tokens, cap or DEFAULT_CAP * self.images_asked, self.images_asked)
+
+
+class StepPlan:
+    def __init__(self, step: Step, earlier: Mapping[str, "StepPlan"], settings: Settings, field: str) -> None:
+        if step.name in earlier:
+            raise invalid(f"{field}.name", f"two steps are named {step.name!r}")
+        self.spec = step
+        self.name = step.name
+        self.arms = [
+            ArmPlan(Arm(model=arm) if isinstance(arm, str) else arm, step, settings, f"{field}.models.{i}")
+            for i, arm in enumerate(step.models)
+        ]
+        self.validator = _validator(step, f"{field}.schema")
+        sources = _text_sources(step)
+        # The earlier image steps whose pictures this step is given, by their place in `images`.
+        self.image_steps: dict[int, str] = {}
+        for i, source in enumerate(step.images):
+            named = _IMAGE_STEP.fullmatch(source.strip())
+            if named and named[1] in earlier and earlier[named[1]].spec.kind == "image":
+                self.image_steps[i] = named[1]
+            elif "{" in source or _IMAGE_URL.match(source):
+                sources[f"images.{i}"] = source
+            else:
+                raise invalid(f"{field}.images.{i}", "must be a data URL, a URL or an earlier image step")
+        self._templates = {
+            name: _template(source, earlier, f"{field}.{name}") for name, source in sources.items() if source
+        }
+        self.input_names = [name for template in self._templates.values() for name in template.inputs]
+        self.uses_steps = any(template.uses_steps for template in self._templates.values())
+
+    def render(
+        self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], pictures: Mapping[str, list[str]]
+    ) -> Prompt:
+        """`pictures` holds the data URLs of the earlier image steps in `image_steps`."""
+        texts = {}
+        for name, template in self._templates.items():
+            with self._blaming(name):
+                texts[name] = template.render(inputs, outputs)
+        with self._blaming("prompt"):
+            if not texts["prompt"].strip():
+                raise TemplateError("it came out blank")
+            if len(texts["prompt"]) + len(texts.get("system", "")) > sizes.PROMPT_CHARACTERS:
+                raise TemplateError(f"it is longer than {sizes.PROMPT_CHARACTERS:,} characters")
+        images: list[str] = []
+        for i in range(len(self.spec.images)):
+            with self._blaming(f"images.{i}"):
+                step = self.image_steps.get(i)
+                images += pictures.get(step, []) if step else _image_urls(texts[f"images.{i}"])
+        with self._blaming("max_tokens.items"):
+            items = _count(texts["max_tokens.items"]) if "max_tokens.items" in texts else None
+        return Prompt(texts["prompt"], texts.get("system"), images, items, self.spec.output_schema)
+
+    def check(self, inputs: Mapping[str, Any]) -> Prompt | None:
+        """Find now what would fail later for lack of an input. Gives the prompt if it can be known yet."""
+        if not self.uses_steps:
+            return self.render(inputs, {}, {})
+        for name, template in self._templates.items():
+            with self._blaming(name):
+                if not template.uses_steps:
+                    template.render(inputs, {})
+                elif missing := template.needed_inputs - inputs.keys():
+                    raise TemplateError(f"inputs.{min(missing)} is missing")
+        return None
+
+    def sketch(self, inputs: Mapping[str, Any]) -> Prompt:
+        """The prompt for an estimate: rendered if it can be, otherwise the templates as written."""
+        try:
+            return self.render(inputs, {}, {name: [name] for name in self.image_steps.values()})
+        except TemplateError:
+            try:
+                items = _count(self._templates["max_tokens.items"].render(inputs, {}))
+            except (KeyError, TemplateError):
+                items = 1
+            return Prompt(
+                self.spec.prompt, self.spec.system, self.spec.images, items, self.spec.output_schema
+            )
+
+    @contextmanager
+    def _blaming(self, field: str) -> Iterator[None]:
+        try:
+            yield
+        except TemplateError as error:
+            raise TemplateError(f"Step {self.name}, {field}: {error}.", step=self.name) from None
+
+
+class Plan:
+    def __init__(self, rule_id: str, rule: Rule, settings: Settings) -> None:
+        """Raises a 422 Problem that names the field."""
+        written = rule.document()
+        self.rule_id = rule_id
+        self.source = jsontext.dumps({name: written[name] for name in _VERSIONED if name in written})
+        self.version = jsontext.digest([rule_id, self.source])[:20]
+        self.defaults = rule.inputs
+        self.webhook = rule.webhook
+        try:
+            check_code_size(
+                text for step in rule.steps for text in (*_text_sources(step).values(), *step.images)
+            )
+        except ValueError as error:
+            raise invalid("steps", str(error)) from None
+        steps: dict[str, StepPlan] = {}
+        for i, step in enumerate(rule.steps):
+            steps[step.name] = StepPlan(step, steps, settings, f"steps.{i}")
+        self.steps = list(steps.values())
+        self.arms = [arm for step in self.steps for arm in step.arms]
+        self.input_names = list(
+            dict.fromkeys([*rule.inputs, *(n for step in self.steps for n in step.input_names)])
+        )
+
+    def probed_steps(self, hard: bool) -> list[StepPlan]:
+        return [step for step in self.steps if not hard or step.spec.kind == "text"]
+
+    def check(self, inputs: Mapping[str, Any]) -> Prompt:
+        """Refuse inputs that some step cannot be rendered with. Gives the first step's prompt."""
+        try:
+            first, *_ = [step.check(inputs) for step in self.steps]
+            return first or self.steps[0].render(inputs, {}, {})
+        except TemplateError as error:
+            if missing := re.search(r"(inputs\..+) is missing", str(error)):
+                fix = f"step {error.step} needs it; send it in `inputs` or give the rule a default"
+                raise invalid(missing[1], fix, "missing_input") from None
+            raise Problem(422, "template", str(error)) from None
+
+
+def _text_sources(step: Step) -> dict[str, str]:
+    sources = {"prompt": step.prompt, "system": step.system or ""}
+    if isinstance(step.max_tokens, ScaledCap):
+        expression = step.max_tokens.items.strip().removeprefix("{{").removesuffix("}}")
+        sources["max_tokens.items"] = f"{{% set n = {expression} %}}{{{{ n }}}}"
+    return sources
+
+
+def _template(source: str, earlier: Container[str], field: str) -> Template:
+    try:
+        template = Template(source)
+    except ValueError as error:
+        raise invalid(field, str(error)) from None
+    for name in template.steps:
+        if name not in earlier:
+            raise invalid(
+                field, f"steps.{name} is not an earlier step (write a name with a dash as steps['a-b'])"
+            )
+    return template
+
+
+def _validator(step: Step, field: str) -> jsonschema_rs.Validator | None:
+    if step.output_schema is None:
+        return None
+    if step.kind == "image":
+        raise invalid(field, "an image step takes no schema")
+    try:
+        return jsonschema_rs.validator_for(step.output_schema, offline=True)
+    except (ValueError, jsonschema_rs.ReferencingError) as error:
+        reason = str(error).partition("\n")[0][:300]
+        raise invalid(field, f"not a self-contained JSON Schema ($ref is never fetched): {reason}") from None
+
+
+def _count(text: str) -> int:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    count = len(value) if isinstance(value, list | dict) else value
+    if isinstance(count, bool) or not isinstance(count, int | float) or not 0 <= count <= sizes.MAX_TOKENS:
+        raise TemplateError(f"it must be a count or a list, not {text[:40]!r}")
+    return int(count)
+
+
+def _image_urls(text: str) -> list[str]:
+    """One entry of `images` can give one URL, a list of them, or nothing."""
+    text = text.strip()
+    try:
+        urls = json.loads(text) if text.startswith("[") else [text] if text else []
+    except ValueError:
+        urls = [text]
+    for url in urls:
+        if not isinstance(url, str) or not _IMAGE_URL.match(url):
+            raise TemplateError(f"{str(url)[:40]!r} is neither a base64 image data URL nor an http(s) URL")
+    return urls

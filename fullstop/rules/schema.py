@@ -1,0 +1,158 @@
+"""A rule as users write it, and the body of a request to run one."""
+
+from datetime import UTC, datetime
+from typing import Annotated, Any, Literal
+
+from cronsim import CronSim, CronSimError
+from pydantic import AfterValidator, Discriminator, Field, StringConstraints, Tag, field_validator
+
+from fullstop.common import clock, sizes
+from fullstop.providers.presets import Price, Strict, Url, Usd
+
+RULE_ID = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
+LABEL_NAME = r"^[A-Za-z0-9_][A-Za-z0-9_-]{0,63}$"
+Failure = Literal["unknown", "timeout", "rate_limited", "error", "refused", "truncated", "empty", "invalid"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+# Set through `params`, these would defeat the cap, the budget or the guard.
+_RESERVED_PARAMS = {
+    **dict.fromkeys(
+        ["max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens"], "max_tokens"
+    ),
+    **dict.fromkeys(["messages", "input", "contents", "prompt"], "prompt"),
+    "model": "model",
+    "stream": "stream",
+}
+
+
+def _no_nul(text: str) -> str:
+    if "\x00" in text:
+        raise ValueError("must not contain a NUL character")
+    return text
+
+
+def _json(value: dict[str, Any]) -> dict[str, Any]:
+    sizes.check_shape(value)
+    return value
+
+
+def _model(model: str) -> str:
+    provider, _, name = model.partition("/")
+    if not (provider and name and model.isprintable()) or " " in model:
+        raise ValueError("write a model as provider/name, such as openai/gpt-5.4-mini")
+    return model
+
+
+def _shape(value: Any) -> str:
+    return "<object>" if isinstance(value, dict | Strict) else "<plain>"
+
+
+JsonObject = Annotated[dict[str, Any], AfterValidator(_json)]
+Key = Annotated[str, StringConstraints(min_length=1, max_length=200), AfterValidator(_no_nul)]
+Labels = Annotated[dict[Annotated[str, StringConstraints(pattern=LABEL_NAME)], Key], Field(max_length=8)]
+Model = Annotated[str, StringConstraints(max_length=200), AfterValidator(_model)]
+Cap = Annotated[int, Field(ge=1, le=sizes.MAX_TOKENS, strict=True)]
+
+
+class Arm(Strict):
+    model: Model
+    max_tokens: Cap | None = None
+    effort: Effort | None = None
+    reasoning_model: bool | None = None
+    stream: bool | None = None
+    params: JsonObject = {}
+    price: Price | None = None
+
+    @field_validator("params")
+    @classmethod
+    def _not_reserved(cls, params: dict[str, Any]) -> dict[str, Any]:
+        nested = params.get("generationConfig")
+        for name in (*params, *(nested if isinstance(nested, dict) else ())):
+            if name in _RESERVED_PARAMS:
+                raise ValueError(f"{name} cannot be set here; use the rule's own `{_RESERVED_PARAMS[name]}`")
+        return params
+
+
+class ScaledCap(Strict):
+    """`base + per_item * items`. `items` is an expression that gives a number or a list."""
+
+    base: Annotated[int, Field(ge=0, le=sizes.MAX_TOKENS)] = 1500
+    per_item: Cap = 1200
+    items: str
+
+
+class Step(Strict):
+    name: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_-]{0,63}$")]
+    kind: Literal["text", "image"] = "text"
+    models: Annotated[
+        list[
+            Annotated[
+                Annotated[Model, Tag("<plain>")] | Annotated[Arm, Tag("<object>")], Discriminator(_shape)
+            ]
+        ],
+        Field(min_length=1, max_length=20),
+    ]
+    system: str | None = None
+    prompt: Annotated[str, StringConstraints(min_length=1)]
+    images: Annotated[list[str], Field(max_length=16)] = []
+    max_tokens: (
+        Annotated[
+            Annotated[Cap, Tag("<plain>")] | Annotated[ScaledCap, Tag("<object>")], Discriminator(_shape)
+        ]
+        | None
+    ) = None
+    timeout_seconds: Annotated[float, Field(gt=0, le=86_400)] = 600
+    output_schema: JsonObject | None = Field(None, alias="schema")
+    fallback_on: list[Failure] | None = None
+
+
+class Rule(Strict):
+    inputs: JsonObject = {}
+    daily_cap: Annotated[int, Field(ge=0, le=10**9, strict=True)] | None = None
+    daily_budget_usd: Usd | None = None
+    timezone: Annotated[str, StringConstraints(max_length=64), AfterValidator(clock.check_timezone)] = "UTC"
+    schedule: Annotated[str, StringConstraints(max_length=200)] | None = None
+    paused: bool = False
+    webhook: Annotated[Url, StringConstraints(max_length=2000)] | None = None
+    reuse_seconds: Annotated[int, Field(ge=0, le=10**9)] = 0
+    steps: Annotated[list[Step], Field(min_length=1, max_length=50)]
+
+    @field_validator("schedule")
+    @classmethod
+    def _cron(cls, schedule: str | None) -> str | None:
+        if schedule is None:
+            return None
+        try:
+            next(CronSim(schedule, datetime.now(UTC)))
+        except (CronSimError, StopIteration, ValueError) as error:
+            reason = str(error) or "It never fires"
+            raise ValueError(f"{reason}. Write a cron expression, such as '0 9 * * *'") from None
+        return _no_nul(schedule)
+
+    def document(self) -> dict[str, Any]:
+        """With the defaults filled in, so that a later release's defaults cannot change a stored rule."""
+        return self.model_dump(mode="json", by_alias=True, exclude_none=True)
+
+
+class Generate(Strict):
+    inputs: JsonObject = {}
+    key: Key | None = None
+    labels: Labels = {}
+    force: bool = False
+
+
+class GenerateBatch(Strict):
+    items: Annotated[list[Generate], Field(min_length=1, max_length=sizes.BATCH_ITEMS)]
+    batch_id: Key | None = None
+    labels: Labels = Field({}, description="For the items that have none of their own.")
+    reuse_seconds: Annotated[int, Field(ge=0, le=10**9)] | None = Field(
+        None, description="Overrides the rule's."
+    )
+    take_over: bool = Field(
+        False, description="Cancel runs with these keys that still wait in other batches."
+    )
+
+
+class Probe(Strict):
+    inputs: JsonObject = {}
+    hard: bool = Field(False, description="Send a built-in prompt that forces reasoning.")
+    dry_run: bool = Field(False, description="Only say what the probe may cost.")

@@ -1,0 +1,94 @@
+"""A step's templates: compiled once, rendered in the sandbox, and asked what they need."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import jinja2
+from jinja2 import nodes
+
+from fullstop.common import jsontext, sizes
+from fullstop.errors import TemplateError
+from fullstop.rules import sandbox
+
+
+def check_code_size(sources: Iterable[str]) -> None:
+    size = 0
+    for source in sources:
+        with suppress(jinja2.TemplateSyntaxError):  # Compiling it will name the field.
+            for _, kind, text in sandbox.environment.lex(source):
+                if kind not in ("data", "comment") and (size := size + len(text)) > sizes.TEMPLATE_CODE:
+                    raise ValueError(
+                        f"the templates hold over {sizes.TEMPLATE_CODE:,} characters inside their tags"
+                    )
+
+
+class Template:
+    def __init__(self, source: str) -> None:
+        """Raises ValueError for a template that could never render."""
+        self._source = source
+        self._compiled: jinja2.Template | None = None
+        self.steps: set[str] = set()
+        self.inputs: list[str] = []
+        self.needed_inputs: set[str] = set()
+        self.uses_steps = False
+        if not any(opener in source for opener in ("{{", "{%", "{#")):
+            return
+        try:
+            tree = sandbox.environment.parse(source)
+            self._inspect(tree)
+            self._compiled = sandbox.environment.from_string(sandbox.metered(tree))
+        except jinja2.TemplateSyntaxError as error:
+            raise ValueError(f"line {error.lineno}: {error.message}") from None
+        except (RecursionError, SyntaxError, MemoryError):
+            raise ValueError("the template is nested too deeply") from None
+
+    def _inspect(self, tree: nodes.Template) -> None:
+        names = list(tree.find_all(nodes.Name))
+        known = {"inputs", "steps", "range", "loop"} | {name.name for name in names if name.ctx != "load"}
+        for name in names:
+            if name.name not in known:
+                raise ValueError(
+                    f"{name.name!r} is not defined; write inputs.{name.name} or steps.{name.name}"
+                )
+        self.uses_steps = any(name.name == "steps" for name in names)
+        self.steps = set(_fields(tree, "steps"))
+        self.inputs = list(_fields(tree, "inputs"))
+        self.needed_inputs = set(self.inputs) - set(_optional_inputs(tree))
+
+    def render(self, inputs: Mapping[str, Any], steps: Mapping[str, Any]) -> str:
+        if self._compiled is None:
+            return self._source
+        sandbox.start_meter()
+        try:
+            text = self._compiled.render(
+                inputs=sandbox.Named("inputs", inputs), steps=sandbox.Named("steps", steps)
+            )
+        except Exception as error:
+            # Whatever an expression raises on this data is the template's fault, not the service's.
+            raise TemplateError(str(error)[:300] or type(error).__name__) from None
+        return jsontext.whole_characters(text)
+
+
+def _fields(node: nodes.Node, root: str) -> Iterator[str]:
+    """The names in every `root.name` and `root["name"]` under a node."""
+    match node:
+        case nodes.Call(node=nodes.Getattr(node=nodes.Name())):
+            return  # A method, as in inputs.get("name").
+        case nodes.Getattr(node=nodes.Name(name=name), attr=field) if name == root:
+            yield field
+        case nodes.Getitem(node=nodes.Name(name=name), arg=nodes.Const(value=str(field))) if name == root:
+            yield field
+    for child in node.iter_child_nodes():
+        yield from _fields(child, root)
+
+
+def _optional_inputs(tree: nodes.Template) -> Iterator[str]:
+    """Inputs that have a default, are tested for, or are used only when a test of the inputs passes."""
+    for node in tree.find_all((nodes.Filter, nodes.Test, nodes.Or, nodes.If, nodes.CondExpr)):
+        match node:
+            case nodes.If() | nodes.CondExpr():
+                if any(name.name == "inputs" for name in node.test.find_all(nodes.Name)):
+                    yield from _fields(node, "inputs")
+            case nodes.Filter(name="default" | "d") | nodes.Test() | nodes.Or():
+                yield from _fields(node, "inputs")
