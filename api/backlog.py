@@ -3,7 +3,7 @@
 import time
 
 from fullstop.errors import Problem
-from fullstop.runtime import Service
+from fullstop.runtime import Runtime
 from fullstop.store import runs
 from fullstop.store.admit import Request
 
@@ -13,9 +13,9 @@ _RECOUNT_SECONDS = 10
 class Backlog:
     """Counting on every request would cost more than admitting it, so the count is kept between recounts."""
 
-    def __init__(self, service: Service) -> None:
-        self._database = service.database
-        self._limit = service.settings.max_queued
+    def __init__(self, runtime: Runtime) -> None:
+        self._database = runtime.database
+        self._limit = runtime.settings.max_queued
         self._count = 0
         self._counted_at = -float(_RECOUNT_SECONDS)
 

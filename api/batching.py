@@ -48,20 +48,20 @@ async def _admit_all(
     take_over: bool = False,
 ) -> list[Admitted | Problem]:
     def write(tx: Tx, requests: list[Request]) -> list[Answer]:
-        return admit(tx, requests, desk.service.global_budget)
+        return admit(tx, requests, desk.runtime.global_budget)
 
     fresh = False
     while True:
         plan, requests = await desk.plan(rule_id, fresh), []
         for item in items:
-            requests.append(desk.service.checked(request(item, plan)))
+            requests.append(desk.runtime.checked(request(item, plan)))
             await asyncio.sleep(0)  # A thousand renders in a row would stall other requests.
         await desk.backlog.refuse_excess(requests)
         if take_over and requests:
             jobs = [request.job_id for request in requests if request.refusal is None]
             await desk.database.write(batches.take_over, requests[0].batch_id or "", jobs)
         answers = await desk.database.write(write, requests)
-        desk.service.hungry.set()
+        desk.runtime.batch_has_room.set()
         if not (fresh := any(isinstance(answer, Outdated) for answer in answers)):
             return [answer for answer in answers if not isinstance(answer, Outdated)]
 
@@ -87,7 +87,7 @@ async def resume(desk: Desk, batch_id: str) -> tuple[Row, Problem | None]:
     # Only runs that have ended by now are taken up, so one that fails again meanwhile is not paid for twice.
     began = clock.now()
     await desk.database.write(batches.release_brake, batch_id, plan)
-    desk.service.hungry.set()
+    desk.runtime.batch_has_room.set()
     for status in ("failed", "cancelled"):
         cursor: str | None = clock.first_id_at(began)
         while cursor:

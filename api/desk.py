@@ -11,17 +11,17 @@ import fastapi
 
 from fullstop import views
 from fullstop.common import clock, jsontext
-from fullstop.common.group_commit import Grouped
+from fullstop.common.group_commit import GroupCommit
 from fullstop.errors import Problem
 from fullstop.queues import job_id
 from fullstop.rules.plan import Plan
 from fullstop.rules.schema import Generate
-from fullstop.runtime import Service
+from fullstop.runtime import Runtime
 from fullstop.store import rules, runs
 from fullstop.store.admit import Admitted, Answer, Request, admit
-from fullstop.store.books import LIVE
 from fullstop.store.database import Unavailable
 from fullstop.store.tx import Row
+from fullstop.store.unit_of_work import LIVE
 
 from .backlog import Backlog
 from .waiters import Waiters
@@ -30,25 +30,25 @@ _VERSIONS_KEPT = 20_000
 
 
 class Desk:
-    def __init__(self, service: Service) -> None:
-        assert service.settings.api_key
-        self.service = service
-        self.database = service.database
-        self.api_key = service.settings.api_key.get_secret_value()
-        self.waiters = Waiters(service)
-        self.backlog = Backlog(service)
+    def __init__(self, runtime: Runtime) -> None:
+        assert runtime.settings.api_key
+        self.runtime = runtime
+        self.database = runtime.database
+        self.api_key = runtime.settings.api_key.get_secret_value()
+        self.waiters = Waiters(runtime)
+        self.backlog = Backlog(runtime)
         # A guess at each rule's version. Admit checks it under the rule's lock.
         self._versions: OrderedDict[str, str] = OrderedDict()
-        self._admit = Grouped(self._admit_group)
-        self._run = Grouped[str, Row | None](lambda ids: self.database.read(runs.by_ids, ids))
-        self._latest = Grouped[tuple[str, str], tuple[bool, Row | None]](
+        self._admit = GroupCommit(self._admit_group)
+        self._run = GroupCommit[str, Row | None](lambda ids: self.database.read(runs.by_ids, ids))
+        self._latest = GroupCommit[tuple[str, str], tuple[bool, Row | None]](
             lambda asked: self.database.read(runs.latest, asked)
         )
 
     def links(self, request: fastapi.Request) -> views.Links:
         host = request.headers.get("host")
-        base_url = f"{request.scope['scheme']}://{host}" if host else self.service.settings.url
-        return views.Links(base_url, self.service.image_secret)
+        base_url = f"{request.scope['scheme']}://{host}" if host else self.runtime.settings.url
+        return views.Links(base_url, self.runtime.image_secret)
 
     async def plan(self, rule_id: str, fresh: bool = False) -> Plan:
         if fresh or (version := self._versions.get(rule_id)) is None:
@@ -59,7 +59,7 @@ class Desk:
             if len(self._versions) > _VERSIONS_KEPT:
                 self._versions.popitem(last=False)
         try:
-            return await self.service.plan(version)
+            return await self.runtime.plan(version)
         except Problem:
             self._versions.pop(rule_id, None)
             raise
@@ -67,7 +67,7 @@ class Desk:
     async def admit(self, rule_id: str, request_for: Callable[[Plan], Request]) -> Admitted:
         fresh = False
         while True:
-            answer = await self._admit(self.service.checked(request_for(await self.plan(rule_id, fresh))))
+            answer = await self._admit(self.runtime.checked(request_for(await self.plan(rule_id, fresh))))
             if isinstance(answer, Problem):
                 raise answer
             if isinstance(answer, Admitted):
@@ -76,8 +76,8 @@ class Desk:
 
     async def _admit_group(self, requests: list[Request]) -> list[Answer]:
         await self.backlog.refuse_excess(requests)
-        answers = await self.database.write(admit, requests, self.service.global_budget)
-        await self.service.queue.enqueue([a.job for a in answers if isinstance(a, Admitted) and a.job])
+        answers = await self.database.write(admit, requests, self.runtime.global_budget)
+        await self.runtime.queue.enqueue([a.job for a in answers if isinstance(a, Admitted) and a.job])
         return answers
 
     async def generate(self, rule_id: str, body: Generate, idempotency_key: str | None) -> Admitted:

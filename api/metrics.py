@@ -6,19 +6,19 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
-from fullstop.common.money import TICKS_PER_USD
+from fullstop.common.money import UNITS_PER_USD
 from fullstop.ledger import rollups
-from fullstop.runtime import Service
+from fullstop.runtime import Runtime
 from fullstop.store import overview
 from fullstop.store.tx import Row
 
 _LABELS = ["provider", "model", "outcome"]
 
 
-async def render(service: Service) -> bytes:
-    await service.fold()
-    items, _ = await service.database.report(rollups.rollup, rollups.Question(_LABELS))
-    return generate_latest(_Snapshot(await service.database.read(overview.activity), items))
+async def render(runtime: Runtime) -> bytes:
+    await runtime.fold()
+    items, _ = await runtime.database.report(rollups.rollup, rollups.RollupQuery(_LABELS))
+    return generate_latest(_Snapshot(await runtime.database.read(overview.activity), items))
 
 
 class _Snapshot(Collector):
@@ -57,7 +57,7 @@ class _Snapshot(Collector):
                 calls.add_metric(labels, item["calls"])
                 for kind in ("input", "output", "reasoning"):
                     tokens.add_metric([*labels, kind], item[f"{kind}_tokens"])
-                cost.add_metric(labels, item["cost"] / TICKS_PER_USD)
+                cost.add_metric(labels, item["cost"] / UNITS_PER_USD)
                 unpriced.add_metric(labels, item["unpriced_calls"])
                 latency.add_metric(labels, item["calls"], item["latency_ms"] / 1000)
         yield from (calls, tokens, cost, unpriced, latency)

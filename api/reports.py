@@ -7,7 +7,7 @@ from fullstop import views
 from fullstop.client import results
 from fullstop.common import clock, spreadsheet
 from fullstop.ledger import headroom, ranking, rollups, usage
-from fullstop.runtime import Service
+from fullstop.runtime import Runtime
 from fullstop.store.tx import Row
 
 HEADROOM_DAYS = 7
@@ -15,24 +15,24 @@ _CALL_COLUMNS = [field.name for field in fields(results.Call) if field.name != "
 _SUM_COLUMNS = [field.name for field in fields(results.Sums)]
 
 
-async def rollup(service: Service, question: rollups.Question) -> Row:
-    await service.fold()
-    items, total = await service.database.report(rollups.rollup, question)
+async def rollup(runtime: Runtime, query: rollups.RollupQuery) -> Row:
+    await runtime.fold()
+    items, total = await runtime.database.report(rollups.rollup, query)
     return {"items": [views.sums(item) for item in items], "total": views.sums(total)}
 
 
-def rollup_csv(question: rollups.Question, found: Row) -> str:
-    columns = question.by + _SUM_COLUMNS
+def rollup_csv(query: rollups.RollupQuery, found: Row) -> str:
+    columns = query.by + _SUM_COLUMNS
     return spreadsheet.lines([columns, *([item[name] for name in columns] for item in found["items"])])
 
 
 async def calls_csv(
-    service: Service, wanted: usage.CallFilter, limit: int | None, cursor: str | None
+    runtime: Runtime, wanted: usage.CallFilter, limit: int | None, cursor: str | None
 ) -> AsyncIterator[str]:
     """One page is held at a time. The first is read before any text is given, so that an outage is still a 503."""
     header = spreadsheet.lines([_CALL_COLUMNS])
     while True:
-        rows, cursor = await service.database.report(usage.page, wanted, limit or 1000, cursor)
+        rows, cursor = await runtime.database.report(usage.page, wanted, limit or 1000, cursor)
         yield header + spreadsheet.lines(
             [call[name] for name in _CALL_COLUMNS] for call in map(views.call, rows)
         )
@@ -41,14 +41,14 @@ async def calls_csv(
             return
 
 
-async def cap_headroom(service: Service, rule: str | None, since: int | None) -> list[Row]:
-    await service.fold()
-    await service.learn_reasoners()
+async def cap_headroom(runtime: Runtime, rule: str | None, since: int | None) -> list[Row]:
+    await runtime.fold()
+    await runtime.learn_reasoners()
     since = clock.now() - HEADROOM_DAYS * clock.DAY if since is None else since
-    peaks = await service.database.report(headroom.peaks, rule, since)
-    return headroom.judge(peaks, await service.plans(row["version"] for row in peaks), service.reasoners)
+    peaks = await runtime.database.report(headroom.peaks, rule, since)
+    return headroom.judge(peaks, await runtime.plans(row["version"] for row in peaks), runtime.reasoners)
 
 
-async def model_ranking(service: Service, wanted: usage.CallFilter) -> list[Row]:
-    await service.fold()
-    return await service.database.report(ranking.rank, wanted)
+async def model_ranking(runtime: Runtime, wanted: usage.CallFilter) -> list[Row]:
+    await runtime.fold()
+    return await runtime.database.report(ranking.rank, wanted)

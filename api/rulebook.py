@@ -8,22 +8,22 @@ from fullstop.common import clock
 from fullstop.errors import Problem, invalid
 from fullstop.rules.plan import Plan
 from fullstop.rules.schema import RULE_ID, Rule
-from fullstop.runtime import Service
+from fullstop.runtime import Runtime
 from fullstop.store import rules
 from fullstop.store.tx import Row
 
 from .web import checked
 
 
-def compile_rule(service: Service, rule_id: str, document: Any) -> tuple[Rule, Plan]:
+def compile_rule(runtime: Runtime, rule_id: str, document: Any) -> tuple[Rule, Plan]:
     """Everything that can be found wrong with a rule before it runs is found here."""
     if not re.fullmatch(RULE_ID, rule_id):
         raise invalid("id", "must be 1 to 64 letters, digits, _ or -, and start with a letter or digit")
     if isinstance(document, dict) and document.get("id") == rule_id:
         document = {name: value for name, value in document.items() if name not in views.DERIVED_RULE_FIELDS}
     rule = checked(Rule, document)
-    plan = Plan(rule_id, rule, service.settings)
-    if rule.webhook and service.settings.webhook_secret is None:
+    plan = Plan(rule_id, rule, runtime.settings)
+    if rule.webhook and runtime.settings.webhook_secret is None:
         raise invalid("webhook", "needs FULLSTOP_WEBHOOK_SECRET to be set, so that deliveries can be signed")
     if rule.schedule:
         try:
@@ -32,7 +32,7 @@ def compile_rule(service: Service, rule_id: str, document: Any) -> tuple[Rule, P
             raise invalid(
                 "schedule", f"a scheduled run has only the rule's default inputs. {problem.detail}"
             ) from None
-    if rule.daily_budget_usd is not None or service.global_budget is not None:
+    if rule.daily_budget_usd is not None or runtime.global_budget is not None:
         for step in plan.steps:
             for arm in step.arms:
                 if arm.worst_case(step.sketch(rule.inputs), 1) is None:
@@ -48,12 +48,12 @@ def compile_rule(service: Service, rule_id: str, document: Any) -> tuple[Rule, P
     return rule, plan
 
 
-async def put(service: Service, rule_id: str, document: Any) -> tuple[Row, bool]:
-    rule, plan = compile_rule(service, rule_id, document)
-    return await service.database.write(rules.put, rule, plan, clock.new_id())
+async def put(runtime: Runtime, rule_id: str, document: Any) -> tuple[Row, bool]:
+    rule, plan = compile_rule(runtime, rule_id, document)
+    return await runtime.database.write(rules.put, rule, plan, clock.new_id())
 
 
-async def show(service: Service, rows: list[Row]) -> list[Row]:
-    await service.learn_reasoners()
-    plans = await service.plans(row["version"] for row in rows)
-    return [views.rule(row, plans.get(row["version"]), service.reasoners) for row in rows]
+async def show(runtime: Runtime, rows: list[Row]) -> list[Row]:
+    await runtime.learn_reasoners()
+    plans = await runtime.plans(row["version"] for row in rows)
+    return [views.rule(row, plans.get(row["version"]), runtime.reasoners) for row in rows]

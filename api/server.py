@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, contextmanager
 import uvicorn
 
 from fullstop.errors import ConfigError
-from fullstop.runtime import Service
+from fullstop.runtime import Runtime
 
 from .app import create_app
 from .desk import Desk
@@ -21,7 +21,7 @@ class _Server(uvicorn.Server):
 
 
 @asynccontextmanager
-async def listening(service: Service, host: str, port: int) -> AsyncIterator[str]:
+async def listening(runtime: Runtime, host: str, port: int) -> AsyncIterator[str]:
     """Gives the URL at which the API answers."""
     try:
         listener = socket.create_server(
@@ -32,7 +32,7 @@ async def listening(service: Service, host: str, port: int) -> AsyncIterator[str
             f"Cannot listen on {host}:{port} ({error}). Choose another --host or --port."
         ) from None
     port = listener.getsockname()[1]
-    desk = Desk(service)
+    desk = Desk(runtime)
     # No access log: URLs carry signed tokens. Connections outlast the idle time of common load balancers.
     config = uvicorn.Config(
         create_app(desk),

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from weakref import WeakValueDictionary
 
 from fullstop.common.background import alongside, every, wait_for
-from fullstop.runtime import Service
+from fullstop.runtime import Runtime
 from fullstop.store import runs
 
 # The queue reports most ends at once. This finds the rest: a stock worker's, a cancel's, or any without Redis.
@@ -17,15 +17,15 @@ _RECENT_KEPT = 4096
 
 
 class Waiters:
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
         self._waiting: WeakValueDictionary[str, asyncio.Event] = WeakValueDictionary()
         self._recent: OrderedDict[str, None] = OrderedDict()
         self.closing = False
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        async with alongside(self._service.queue.listen(self.ended), every(_POLL_SECONDS, self._poll)):
+        async with alongside(self._runtime.queue.listen(self.ended), every(_POLL_SECONDS, self._poll)):
             yield
 
     async def wait(self, run_id: str, seconds: float) -> None:
@@ -48,7 +48,7 @@ class Waiters:
 
     async def _poll(self) -> None:
         if ids := list(self._waiting):
-            for run_id in await self._service.database.read(
+            for run_id in await self._runtime.database.read(
                 runs.with_status, ids, ["succeeded", "failed", "cancelled"]
             ):
                 self.ended(run_id)

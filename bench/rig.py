@@ -72,17 +72,17 @@ def listens(port):
 def fill_queue(app, rule_id, count, inputs=INPUTS, prefix="sku"):
     """Admit and enqueue runs as the API does, without paying for HTTP."""
 
-    async def fill(service):
-        plan = await service.plan((await service.database.read(rules.get, rule_id))["version"])
+    async def fill(runtime):
+        plan = await runtime.plan((await runtime.database.read(rules.get, rule_id))["version"])
         for first in range(0, count, 1000):
             requests = [
                 Request(plan, inputs, f"{prefix}-{i}") for i in range(first, min(first + 1000, count))
             ]
-            await service.queue.enqueue(
-                [answer.job for answer in await service.database.write(admit, requests, None)]
+            await runtime.queue.enqueue(
+                [answer.job for answer in await runtime.database.write(admit, requests, None)]
             )
 
-    ledger.with_service(app, fill)
+    ledger.with_runtime(app, fill)
 
 
 def stop(process):

@@ -33,7 +33,7 @@ def _timings(app, tag):
         "admit": milliseconds(lambda: jobs.append(app.post(path, {"key": next(keys), "inputs": INPUTS})), 200)
     }
 
-    async def inside(service):
+    async def inside(runtime):
         async def timed(work):
             times = []
             for job in jobs[:100]:
@@ -43,15 +43,15 @@ def _timings(app, tag):
             return sorted(times)[50]
 
         async def look(_):
-            await service.database.read(sweep.due)
-            await service.queue.oldest()
+            await runtime.database.read(sweep.due)
+            await runtime.queue.oldest()
 
         return {
-            "claim": await timed(lambda job: service.database.write(claim, [(job, "t")], "w")),
+            "claim": await timed(lambda job: runtime.database.write(claim, [(job, "t")], "w")),
             "sweep": await timed(look),
         }
 
-    found |= ledger.with_service(app, inside)
+    found |= ledger.with_runtime(app, inside)
     for job in jobs:
         app.post(f"/runs/{job['id']}/cancel")
     for name, url in {
@@ -119,10 +119,10 @@ def _usage(count, seed):
 def _write_usage(app, calls, with_rows=True):
     """Without rows, only the sums are kept: enough for the questions that read no row."""
 
-    async def write(service):
+    async def write(runtime):
         while chunk := [call for _, call in zip(range(20_000), calls, strict=False)]:
-            await service.database.write(ledger.write_calls if with_rows else tally, chunk)
-            await service.fold()
+            await runtime.database.write(ledger.write_calls if with_rows else tally, chunk)
+            await runtime.fold()
 
     def tally(tx, chunk):
         deltas = Deltas()
@@ -130,7 +130,7 @@ def _write_usage(app, calls, with_rows=True):
             deltas.count(call | {"labels": "{}"}, 1)
         deltas.append(tx)
 
-    ledger.with_service(app, write)
+    ledger.with_runtime(app, write)
 
 
 QUESTIONS = (

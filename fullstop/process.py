@@ -13,7 +13,7 @@ import uvloop
 from genai_prices.data_snapshot import get_snapshot
 
 from fullstop.common import logs
-from fullstop.runtime import Service
+from fullstop.runtime import Runtime
 from fullstop.settings import Settings
 from fullstop.sweep import Sweep
 
@@ -30,7 +30,7 @@ async def serve(
     address: Address | None,
     has_worker: bool,
     migrate: bool = False,
-    on_ready: Callable[[Service, str, asyncio.Event], Awaitable[None]] | None = None,
+    on_ready: Callable[[Runtime, str, asyncio.Event], Awaitable[None]] | None = None,
 ) -> None:
     """The first SIGTERM or SIGINT drains the worker while the API still answers. The second hurries it."""
     logs.configure(settings.log_level)
@@ -40,37 +40,37 @@ async def serve(
         asyncio.get_running_loop().add_signal_handler(
             number, lambda: (hurry if stop.is_set() else stop).set()
         )
-    service = Service(settings, has_worker)
+    runtime = Runtime(settings, has_worker)
     async with AsyncExitStack() as stack:
-        stack.push_async_callback(service.close)
-        await service.start(migrate)
+        stack.push_async_callback(runtime.close)
+        await runtime.start(migrate)
         get_snapshot()  # Loading the price list would otherwise stall the first job.
         url = ""
         if address:
             url = await stack.enter_async_context(
-                resolve_name("fullstop.api.server:listening")(service, *address)
+                resolve_name("fullstop.api.server:listening")(runtime, *address)
             )
-        await stack.enter_async_context(Sweep(service).running())
+        await stack.enter_async_context(Sweep(runtime).running())
         if has_worker:
             await stack.enter_async_context(
-                resolve_name("fullstop.worker.loop:Worker")(service).working(hurry)
+                resolve_name("fullstop.worker.loop:Worker")(runtime).working(hurry)
             )
         # Jobs make few cycles, and with thousands in flight the default pace of collection dominates.
         gc.freeze()
         gc.set_threshold(20_000, 10, 10)
         if on_ready:
-            await on_ready(service, url, stop)
+            await on_ready(runtime, url, stop)
         await stop.wait()
 
 
-async def once(settings: Settings, work: Callable[[Service], Awaitable[T]], migrate: bool = False) -> T:
+async def once(settings: Settings, work: Callable[[Runtime], Awaitable[T]], migrate: bool = False) -> T:
     """Do one piece of work against the database, with no server around it."""
-    service = Service(settings)
+    runtime = Runtime(settings)
     try:
-        await service.start(migrate)
-        return await work(service)
+        await runtime.start(migrate)
+        return await work(runtime)
     finally:
-        await service.close()
+        await runtime.close()
 
 
 def _allow_many_sockets() -> None:

@@ -6,7 +6,7 @@ import secrets
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from fullstop.common.money import ticks
+from fullstop.common.money import to_units
 from fullstop.errors import ConfigError, Problem
 from fullstop.ledger import deltas
 from fullstop.queues import Queue
@@ -23,7 +23,7 @@ from fullstop.store.tx import Tx
 _PLANS_KEPT = 2000
 
 
-class Service:
+class Runtime:
     def __init__(self, settings: Settings, has_worker: bool = False) -> None:
         self.settings = settings
         self.database = Database(settings)
@@ -32,11 +32,13 @@ class Service:
             from fullstop.queues.rq import RedisQueue
 
             self.queue = RedisQueue(settings.redis_url.get_secret_value())
-        self.global_budget = None if settings.daily_budget_usd is None else ticks(settings.daily_budget_usd)
+        self.global_budget = (
+            None if settings.daily_budget_usd is None else to_units(settings.daily_budget_usd)
+        )
         self.reasoners: set[str] = set()
         self.image_secret = ""
         # Set when a batch may have room for more runs.
-        self.hungry = asyncio.Event()
+        self.batch_has_room = asyncio.Event()
         self._plans: OrderedDict[str, Plan] = OrderedDict()
 
     async def start(self, migrate: bool = False) -> None:

@@ -14,5 +14,5 @@ def generate(rule_id: str, key: str | None = None) -> None:
     job = rq.get_current_job()
     is_probe = job is not None and job.id == job_id(rule_id, key, probe=True)
     process.run(
-        process.once(load_settings(), lambda service: work_one(service, job_id(rule_id, key, is_probe)))
+        process.once(load_settings(), lambda runtime: work_one(runtime, job_id(rule_id, key, is_probe)))
     )

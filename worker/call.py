@@ -26,9 +26,9 @@ async def make_call(
 ) -> tuple[Verdict, GenerationError | None, float]:
     """Gives the guard's verdict, the error it amounts to, and the seconds the call took."""
     await run.save()
-    crew = run.crew
-    cap = arm.cap(prompt.items, crew.service.reasoners)
-    exchange = await crew.transport.prepare(arm, prompt, cap)
+    context = run.context
+    cap = arm.cap(prompt.items, context.runtime.reasoners)
+    exchange = await context.transport.prepare(arm, prompt, cap)
     completion, stopped = exchange.completion, None
     start = await take_turn(run, step, arm, prompt, cap, tries)
     run.calls_in_step += 1
@@ -46,7 +46,7 @@ async def make_call(
             stopped = stop
             completion.break_off("lost", stop.why.value.lower())
     finally:
-        crew.call_slots.release()
+        context.call_slots.release()
     took = time.monotonic() - sent
     # Should anything below fail, the row still says that a request went out.
     run.unsaved.call = {"outcome": "unknown", "message": "The answer could not be read."}
@@ -69,7 +69,7 @@ def _settle(
     verdict: Verdict,
     took: float,
 ) -> GenerationError | None:
-    service, usage = run.crew.service, completion.total_usage()
+    runtime, usage = run.context.runtime, completion.total_usage()
     redact = Redactor(arm.provider, completion.token)
     blocks = [redact.word(block) for block in completion.blocks[:20]]
     row: Row = {
@@ -108,8 +108,8 @@ def _settle(
     run.unsaved.call = row
     if verdict.outcome == "rate_limited":
         run.unsaved.retry_after = verdict.retry_after or 0
-    if usage.reasoning_tokens and arm.model not in service.reasoners and not completion.model:
-        service.reasoners.add(arm.model)
+    if usage.reasoning_tokens and arm.model not in runtime.reasoners and not completion.model:
+        runtime.reasoners.add(arm.model)
         run.unsaved.reasoner = arm.model
     if log.isEnabledFor(level := logging.WARNING if error else logging.DEBUG):
         fields = {"run_id": run.id, "step": step.name, "model": arm.model, "outcome": verdict.outcome}

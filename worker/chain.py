@@ -45,7 +45,7 @@ async def try_arm(run: LiveRun, step: StepPlan, arm: ArmPlan, prompt: Prompt, ma
         waits += 1
         due = time.monotonic() + wait
         await run.save()
-        with run.crew.lines.parking():
+        with run.context.lines.parking():
             await run.sleep(due - time.monotonic() + 0.002)
 
 

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from fullstop.common.group_commit import Grouped
+from fullstop.common.group_commit import GroupCommit
 from fullstop.rules.plan import Plan
-from fullstop.runtime import Service
+from fullstop.runtime import Runtime
 from fullstop.store import calls
 from fullstop.store.claim import Claimed, claim
 from fullstop.store.pools import READ, WRITE
@@ -23,28 +23,28 @@ In = TypeVar("In")
 Out = TypeVar("Out")
 
 
-class Crew:
-    def __init__(self, service: Service, concurrency: int) -> None:
-        self.service = service
-        self.lease = Lease(service, concurrency)
+class WorkerContext:
+    def __init__(self, runtime: Runtime, concurrency: int) -> None:
+        self.runtime = runtime
+        self.lease = Lease(runtime, concurrency)
         self.lines = Lines()
         self.transport = Transport()
         self.live: dict[str, LiveRun] = {}
         self.draining = self.shut_down = False
         # Runs that wait for a provider give up their place to new jobs, but calls stay within the limit.
         self.call_slots = asyncio.Semaphore(concurrency or 1)
-        self.claim: Grouped[tuple[str, str], Claimed | None] = self._grouped(
+        self.claim: GroupCommit[tuple[str, str], Claimed | None] = self._grouped(
             lambda tx, jobs: claim(tx, jobs, self.lease.worker_id)
         )
         self.open = self._grouped(calls.open_calls)
         self.record = self._grouped(calls.record)
 
-    def _grouped(self, write: Callable[[Tx, list[In]], list[Out]]) -> Grouped[In, Out]:
+    def _grouped(self, write: Callable[[Tx, list[In]], list[Out]]) -> GroupCommit[In, Out]:
         # Patient, so that a paid answer outwaits a database outage.
-        return Grouped(lambda items: self.service.database.run(WRITE, write, items, patient=True))
+        return GroupCommit(lambda items: self.runtime.database.run(WRITE, write, items, retry_forever=True))
 
     async def read(self, work: Callable[..., Out], *args: Any) -> Out:
-        return await self.service.database.run(READ, work, *args, patient=True)
+        return await self.runtime.database.run(READ, work, *args, retry_forever=True)
 
     async def plan(self, version: str) -> Plan:
-        return self.service.cached_plan(version) or await self.read(self.service.load_plan, version)
+        return self.runtime.cached_plan(version) or await self.read(self.runtime.load_plan, version)

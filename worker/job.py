@@ -4,11 +4,11 @@ import logging
 
 from fullstop.common import clock
 from fullstop.errors import GenerationError, Problem, ProviderError, RunInterruptedError
-from fullstop.queues import Delivery
+from fullstop.queues import TakenJob
 from fullstop.rules.plan import Plan
 
 from .chain import run_chain
-from .context import Crew
+from .context import WorkerContext
 from .live import LiveRun, Stop, Stopped
 from .probe import run_probe
 
@@ -19,18 +19,18 @@ _SHUT_DOWN = (
 )
 
 
-async def run_job(crew: Crew, delivery: Delivery) -> None:
+async def run_job(context: WorkerContext, taken: TakenJob) -> None:
     """A failed run's error is recorded first and then rethrown, for RQ's failed registry."""
-    await crew.lease.held()
+    await context.lease.held()
     token = clock.new_id()
-    claimed = await crew.claim((delivery.job_id, token))
+    claimed = await context.claim((taken.job_id, token))
     if claimed is None:
         return  # Another delivery of this job was first, or the run was cancelled.
-    delivery.run_id = claimed.run["id"]
+    taken.run_id = claimed.run["id"]
     if claimed.refusal:
         raise claimed.refusal
 
-    with LiveRun(crew, claimed, token) as run:
+    with LiveRun(context, claimed, token) as run:
         try:
             await _generate(run)
             await run.finish()
@@ -61,7 +61,7 @@ async def _generate(run: LiveRun) -> None:
 async def _ready_plan(run: LiveRun) -> Plan:
     """A key missing for a later step is found now, before an earlier step is paid for."""
     try:
-        plan = await run.crew.plan(run.version)
+        plan = await run.context.plan(run.version)
     except Problem as problem:
         raise ProviderError(f"{problem.detail} (on the worker). Nothing was sent.") from None
     for arm in plan.arms:

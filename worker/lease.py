@@ -5,16 +5,16 @@ import time
 
 from fullstop.common import clock
 from fullstop.common.background import attempt
-from fullstop.runtime import Service
+from fullstop.runtime import Runtime
 from fullstop.store import leases
 from fullstop.store.pools import LEASE
 
 
 class Lease:
-    def __init__(self, service: Service, concurrency: int) -> None:
+    def __init__(self, runtime: Runtime, concurrency: int) -> None:
         self.worker_id = clock.new_id()
-        self.seconds = service.settings.lease_seconds
-        self._database = service.database
+        self.seconds = runtime.settings.lease_seconds
+        self._database = runtime.database
         self._concurrency = concurrency
         self._good_until = 0.0
         self._renewed = asyncio.Event()
@@ -27,7 +27,7 @@ class Lease:
     async def _renew(self) -> None:
         asked = time.monotonic()
         await self._database.run(
-            LEASE, leases.renew, self.worker_id, self._concurrency, self.seconds, patient=True
+            LEASE, leases.renew, self.worker_id, self._concurrency, self.seconds, retry_forever=True
         )
         self._good_until = asked + self.seconds
         self._renewed.set()

@@ -18,7 +18,7 @@ from fullstop.store.calls import Progress
 from fullstop.store.claim import Claimed, give_back
 from fullstop.store.pools import WRITE
 
-from .context import Crew
+from .context import WorkerContext
 from .guard import Verdict
 
 log = logging.getLogger("fullstop.worker")
@@ -38,9 +38,9 @@ class Stopped(Exception):
 
 
 class LiveRun:
-    def __init__(self, crew: Crew, claimed: Claimed, token: str) -> None:
+    def __init__(self, context: WorkerContext, claimed: Claimed, token: str) -> None:
         row = self.row = claimed.run
-        self.crew, self.rule, self.token = crew, claimed.rule, token
+        self.context, self.rule, self.token = context, claimed.rule, token
         self.id: str = row["id"]
         self.version: str = row["version"]
         self.probe: str | None = row["probe"]
@@ -48,19 +48,19 @@ class LiveRun:
         self.outputs: dict[str, Any] = json.loads(row["outputs"])
         self.pictures: dict[str, list[str]] = json.loads(row["images"])
         self.calls_in_step = 0
-        self.stopped = Stop.HAND_BACK if crew.shut_down else None
+        self.stopped = Stop.HAND_BACK if context.shut_down else None
         # Saved before the run next waits for anything, so a call's row and its result share a commit.
         self.unsaved = Progress(self.id, token)
         self._deadline: asyncio.Timeout | None = None
 
     def __enter__(self) -> Self:
-        self.crew.live[self.id] = self
+        self.context.live[self.id] = self
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.crew.live.pop(self.id, None)
+        self.context.live.pop(self.id, None)
         if self.row["batch_id"]:
-            self.crew.service.hungry.set()
+            self.context.runtime.batch_has_room.set()
 
     def has_finished(self, step: StepPlan) -> bool:
         return step.name in self.outputs or step.name in self.pictures
@@ -70,7 +70,7 @@ class LiveRun:
         self.calls_in_step = 0
         urls = {}
         for name in step.image_steps.values():
-            stored = await self.crew.read(images.of_step, self.id, name, len(self.pictures.get(name, ())))
+            stored = await self.context.read(images.of_step, self.id, name, len(self.pictures.get(name, ())))
             urls[name] = [
                 f"data:{i['media_type']};base64,{base64.b64encode(i['data']).decode()}" for i in stored
             ]
@@ -91,9 +91,9 @@ class LiveRun:
 
     async def save(self) -> None:
         if self.unsaved.call_id or self.unsaved.status or self.unsaved.results:
-            await self.crew.record(self.unsaved)
+            await self.context.record(self.unsaved)
             self.unsaved = Progress(self.id, self.token)
-            self.crew.lines.nudge()
+            self.context.lines.nudge()
 
     async def finish(self, error: GenerationError | None = None) -> None:
         self.unsaved.status = status = "failed" if error else "succeeded"
@@ -124,11 +124,11 @@ class LiveRun:
         bare.call = {"outcome": "error", "message": str(error)}
         for progress in (whole, replace(bare, call=numbers | bare.call)):
             with suppress(Exception):
-                return await self.crew.record(progress)
-        await self.crew.record(bare)
+                return await self.context.record(progress)
+        await self.context.record(bare)
 
     async def hand_back(self) -> None:
-        await self.crew.service.database.run(WRITE, give_back, self.id, self.token, patient=True)
+        await self.context.runtime.database.run(WRITE, give_back, self.id, self.token, retry_forever=True)
 
     def stop(self, why: Stop) -> None:
         """Break off the call or wait in progress. A write is never broken off, so no row is left half known."""

@@ -7,7 +7,7 @@ from fullstop.common import clock
 from fullstop.errors import DailyBudgetError
 from fullstop.rules.plan import ArmPlan, Prompt, StepPlan
 from fullstop.store import days
-from fullstop.store.calls import Go, Lost, Opening, OverBudget, Turn
+from fullstop.store.calls import Granted, Lost, OverBudget, Reservation, Turn
 
 from .live import LiveRun, Stop, Stopped
 
@@ -18,7 +18,7 @@ async def take_turn(
     run: LiveRun, step: StepPlan, arm: ArmPlan, prompt: Prompt, cap: int | None, tries: int
 ) -> int:
     """Gives the time at which the request may leave. The caller then holds a call slot, and must free it."""
-    lines, gates = run.crew.lines, (arm.provider.name, arm.model)
+    lines, gates = run.context.lines, (arm.provider.name, arm.model)
     worst_case = arm.worst_case(prompt, cap)
     name, joined = lines.busy(gates, tries), None
     with ExitStack() as place:
@@ -33,7 +33,7 @@ async def take_turn(
             if joined:
                 line.may_move.clear()
             match await _ask(run, _opening(run, step, arm, prompt, cap, worst_case)):
-                case Go(at):
+                case Granted(at):
                     return at
                 case Lost():
                     raise Stopped(Stop.LOST)
@@ -48,34 +48,34 @@ async def take_turn(
                         f"Step {step.name} on {arm.model} was not sent. {message}", **fields
                     )
                 case wait:
-                    if run.crew.draining and not run.calls_in_step and not run.probe:
+                    if run.context.draining and not run.calls_in_step and not run.probe:
                         raise Stopped(Stop.HAND_BACK)
                     if (name := wait.line) == joined:
                         with suppress(TimeoutError):
                             await run.within(wait.seconds, line.may_move.wait)
 
 
-async def _ask(run: LiveRun, opening: Opening) -> Turn:
-    crew = run.crew
-    if run.stopped or crew.call_slots.locked():
-        await run.within(None, crew.call_slots.acquire)
+async def _ask(run: LiveRun, reservation: Reservation) -> Turn:
+    context = run.context
+    if run.stopped or context.call_slots.locked():
+        await run.within(None, context.call_slots.acquire)
     else:
-        await crew.call_slots.acquire()
+        await context.call_slots.acquire()
     turn: Turn = Lost()
     try:
         while True:
             asked = time.monotonic()
-            turn = await crew.open(opening)
-            opening.again = isinstance(turn, Go)
+            turn = await context.open(reservation)
+            reservation.again = isinstance(turn, Granted)
             # After a freeze, a "go" from before it proves nothing: the run may have been swept since.
-            if not opening.again or time.monotonic() - asked < crew.lease.seconds / 2:
+            if not reservation.again or time.monotonic() - asked < context.lease.seconds / 2:
                 break
     finally:
-        if not isinstance(turn, Go):
-            crew.call_slots.release()
-    if isinstance(turn, Go | Lost):
+        if not isinstance(turn, Granted):
+            context.call_slots.release()
+    if isinstance(turn, Granted | Lost):
         # If the row is there and the request never leaves, this is what it comes to.
-        run.unsaved.call_id = opening.call["id"]
+        run.unsaved.call_id = reservation.call["id"]
         run.unsaved.call = {
             "outcome": "error",
             "cost": 0,
@@ -86,7 +86,7 @@ async def _ask(run: LiveRun, opening: Opening) -> Turn:
 
 def _opening(
     run: LiveRun, step: StepPlan, arm: ArmPlan, prompt: Prompt, cap: int | None, worst_case: int | None
-) -> Opening:
+) -> Reservation:
     call_id = clock.new_id()
     now = clock.time_of(call_id)
     call = {
@@ -107,5 +107,5 @@ def _opening(
         "settled": False,
         "created_at": now,
     }
-    budgets = days.budgets(run.rule, run.crew.service.global_budget, now)
-    return Opening(call | _UNREPORTED, run.token, arm.provider, arm.model, worst_case, budgets)
+    budgets = days.budgets(run.rule, run.context.runtime.global_budget, now)
+    return Reservation(call | _UNREPORTED, run.token, arm.provider, arm.model, worst_case, budgets)

@@ -22,12 +22,12 @@ _DAYS = 14
 
 @router.get("/")
 async def overview_page(request: Request, tz: str = "UTC") -> Response:
-    service, database = desk_of(request).service, desk_of(request).database
+    runtime, database = desk_of(request).runtime, desk_of(request).database
     today = date.fromisoformat(clock.day_of(clock.now(), web.timezone(tz)))
     days = [today - timedelta(days=ago) for ago in reversed(range(_DAYS))]
     wanted = usage.CallFilter(since=clock.parse_moment(days[0].isoformat(), tz))
-    await service.fold()
-    items, total = await database.report(rollups.rollup, rollups.Question(["day"], wanted, tz))
+    await runtime.fold()
+    items, total = await database.report(rollups.rollup, rollups.RollupQuery(["day"], wanted, tz))
     by_day = {item["day"]: item for item in items}
     spend = [by_day.get(day.isoformat(), dict.fromkeys(MEASURES, 0)) | {"day": day} for day in days]
     latest, _ = await database.report(runs.page, runs.RunFilter(), 6, None)
@@ -41,9 +41,9 @@ async def overview_page(request: Request, tz: str = "UTC") -> Response:
         wasted_share=total["wasted_cost"] / (total["cost"] or 1),
         chart=_chart(spend),
         activity=await database.read(overview.activity),
-        allowances=await database.report(overview.allowances, service.global_budget),
-        thin=[item for item in await reports.cap_headroom(service, None, None) if item["verdict"] != "safe"],
-        useless=[item for item in await reports.model_ranking(service, wanted) if item["useless"]],
+        allowances=await database.report(overview.allowances, runtime.global_budget),
+        thin=[item for item in await reports.cap_headroom(runtime, None, None) if item["verdict"] != "safe"],
+        useless=[item for item in await reports.model_ranking(runtime, wanted) if item["useless"]],
         runs=[
             shown_run(request, run) for run in list({run["id"]: run for run in live + latest}.values())[:8]
         ],

@@ -34,7 +34,7 @@ def page(request: Request, name: str, status: int = 200, /, **values: Any) -> Re
         "path": request.url.path,
         "query": dict(request.query_params),
         "csrf": getattr(request.state, "csrf", None),
-        "demo": desk_of(request).service.settings.demo,
+        "demo": desk_of(request).runtime.settings.demo,
     }
     return HTMLResponse(_templates.get_template(f"{name}.html").render(shared | values), status, _HEADERS)
 

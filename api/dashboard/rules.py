@@ -26,7 +26,7 @@ async def rules_page(request: Request, cursor: str | None = None) -> Response:
     desk = desk_of(request)
     rows, cursor = await desk.database.report(rules.page, 50, cursor)
     latest = await desk.database.read(runs.latest, [(row["id"], job_id(row["id"], None)) for row in rows])
-    shown = await rulebook.show(desk.service, rows)
+    shown = await rulebook.show(desk.runtime, rows)
     listed = [
         rule | {"run": run and shown_run(request, run)} for rule, (_, run) in zip(shown, latest, strict=True)
     ]
@@ -64,7 +64,7 @@ async def _submit(request: Request, rule_id: str | None) -> Response:
     try:
         if sum(map(len, fields.values())) > sizes.RULE_BYTES:
             raise Problem(413, "too_large", f"A rule may be {sizes.RULE_BYTES >> 20} MiB at most.")
-        rule, plan = rulebook.compile_rule(desk.service, target, rule_form.to_rule(fields))
+        rule, plan = rulebook.compile_rule(desk.runtime, target, rule_form.to_rule(fields))
         existing = await desk.database.read(lambda tx: tx.get("rules", target, rules.LIMITS))
         if rule_id is None and existing and not existing["deleted"]:
             raise invalid("id", "a rule with this id exists already")
@@ -136,12 +136,12 @@ async def _rule(
     status: int = 200,
 ) -> Response:
     desk = desk_of(request)
-    (rule,) = await rulebook.show(desk.service, [await desk.database.read(rules.get, rule_id)])
+    (rule,) = await rulebook.show(desk.runtime, [await desk.database.read(rules.get, rule_id)])
     row = await desk.latest(rule_id, fields.get("key", "").strip())
     run = row and shown_run(request, row)
     last_inputs = run["inputs"] if run and len(row["inputs"]) < 20_000 else {}  # type: ignore[index]
     recent, _ = await desk.database.report(runs.page, runs.RunFilter(rule=rule_id), 8, None)
-    headroom = await reports.cap_headroom(desk.service, rule_id, None)
+    headroom = await reports.cap_headroom(desk.runtime, rule_id, None)
     return page(
         request,
         "rule",

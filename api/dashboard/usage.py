@@ -30,7 +30,7 @@ def _fields(request: Request) -> dict[str, str]:
     return {name: request.query_params.get(name, default).strip() for name, default in _DEFAULTS.items()}
 
 
-def _question(fields: dict[str, str]) -> rollups.Question:
+def _query(fields: dict[str, str]) -> rollups.RollupQuery:
     tz = web.timezone(fields["tz"] or "UTC")
     name, equals, value = fields["label"].partition("=")
     if name and not equals:
@@ -42,32 +42,32 @@ def _question(fields: dict[str, str]) -> rollups.Question:
         until=web.moment("until", fields["until"], tz),
         labels=web.checked_labels({name.strip(): value.strip()} if name else {}),
     )
-    return rollups.Question(rollups.names_in(fields["by"]), wanted, tz)
+    return rollups.RollupQuery(rollups.names_in(fields["by"]), wanted, tz)
 
 
 @router.get("/usage")
 async def usage_page(request: Request) -> Response:
-    service, fields = desk_of(request).service, _fields(request)
+    runtime, fields = desk_of(request).runtime, _fields(request)
     try:
-        question = _question(fields)
+        query = _query(fields)
     except Problem as problem:
         return page(request, "usage", 422, fields=fields, errors=errors_by_field(problem, fields))
-    found = await reports.rollup(service, question)
-    ranking = await reports.model_ranking(service, question.wanted) if not fields["outcome"] else []
+    found = await reports.rollup(runtime, query)
+    ranking = await reports.model_ranking(runtime, query.wanted) if not fields["outcome"] else []
     shown = {"items": found["items"][:_ROWS_SHOWN], "count": len(found["items"]), "total": found["total"]}
     return page(
-        request, "usage", fields=fields, errors={}, by=question.by, ranking=ranking[:_ROWS_SHOWN], **shown
+        request, "usage", fields=fields, errors={}, by=query.by, ranking=ranking[:_ROWS_SHOWN], **shown
     )
 
 
 @router.get("/rollups.csv")
 async def rollups_csv(request: Request) -> Response:
-    question = _question(_fields(request))
-    text = reports.rollup_csv(question, await reports.rollup(desk_of(request).service, question))
+    query = _query(_fields(request))
+    text = reports.rollup_csv(query, await reports.rollup(desk_of(request).runtime, query))
     return Response(_BOM + text, headers=download("rollups"))
 
 
 @router.get("/calls.csv")
 async def calls_csv(request: Request) -> Response:
-    wanted = _question(_fields(request)).wanted
-    return await streamed("calls", reports.calls_csv(desk_of(request).service, wanted, None, None), _BOM)
+    wanted = _query(_fields(request)).wanted
+    return await streamed("calls", reports.calls_csv(desk_of(request).runtime, wanted, None, None), _BOM)

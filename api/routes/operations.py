@@ -30,20 +30,20 @@ async def readiness(request: Request) -> Response:
     """503 without the database. Without Redis the API still takes runs, so it stays ready and says so."""
     desk = desk_of(request)
     await desk.database.read(lambda tx: tx.value("SELECT 1"))
-    queue = "ok" if await desk.service.queue.is_up() else "unavailable"
+    queue = "ok" if await desk.runtime.queue.is_up() else "unavailable"
     return web.answer({"status": "ok" if queue == "ok" else "degraded", "database": "ok", "queue": queue})
 
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 async def get_metrics(request: Request) -> Response:
     """For Prometheus. The figures cover all processes."""
-    return Response(await metrics.render(desk_of(request).service), media_type=CONTENT_TYPE_LATEST)
+    return Response(await metrics.render(desk_of(request).runtime), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.get("/images/{image_id}", response_class=Response, responses={200: {"content": {"image/*": {}}}})
 async def get_image(image_id: str, request: Request, token: str = "") -> Response:
     desk = desk_of(request)
-    if not signing.verify(desk.service.image_secret, image_id, token):
+    if not signing.verify(desk.runtime.image_secret, image_id, token):
         raise Problem(
             403, "bad_signature", "This link is wrong or has expired. Read the run again for a new one."
         )

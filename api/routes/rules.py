@@ -38,22 +38,22 @@ async def put_rule(
     request: Request,
     dry_run: Annotated[bool, Query(description="Check it and store nothing.")] = False,
 ) -> Response:
-    service = desk_of(request).service
+    runtime = desk_of(request).runtime
     try:
         document = files.parse((await web.read_bytes(request, sizes.RULE_BYTES)).decode("utf-8-sig"), ".json")
     except ValueError as error:
         raise invalid("body", f"is not a rule in JSON: {error}") from None
     if dry_run:
-        rule, plan = rulebook.compile_rule(service, rule_id, document)
-        return _answer(views.rule(rules.row_for(rule, plan, None, ""), plan, service.reasoners))
-    row, created = await rulebook.put(service, rule_id, document)
-    return _answer((await rulebook.show(service, [row]))[0], 201 if created else 200)
+        rule, plan = rulebook.compile_rule(runtime, rule_id, document)
+        return _answer(views.rule(rules.row_for(rule, plan, None, ""), plan, runtime.reasoners))
+    row, created = await rulebook.put(runtime, rule_id, document)
+    return _answer((await rulebook.show(runtime, [row]))[0], 201 if created else 200)
 
 
 @router.get("/rules/{rule_id}", response_model=results.StoredRule)
 async def get_rule(rule_id: str, request: Request) -> Response:
     desk = desk_of(request)
-    return _answer((await rulebook.show(desk.service, [await desk.database.read(rules.get, rule_id)]))[0])
+    return _answer((await rulebook.show(desk.runtime, [await desk.database.read(rules.get, rule_id)]))[0])
 
 
 @router.delete("/rules/{rule_id}", status_code=204)
@@ -67,7 +67,7 @@ async def delete_rule(rule_id: str, request: Request) -> Response:
 async def list_rules(request: Request, limit: web.Limit = 100, cursor: str | None = None) -> Response:
     desk = desk_of(request)
     rows, cursor = await desk.database.report(rules.page, limit, cursor or None)
-    return _answer({"items": await rulebook.show(desk.service, rows), "next": cursor})
+    return _answer({"items": await rulebook.show(desk.runtime, rows), "next": cursor})
 
 
 @router.post(
@@ -88,7 +88,7 @@ async def probe_rule(rule_id: str, request: Request) -> Response:
     for step in plan.probed_steps(body.hard):
         prompt = HARD_PROMPT if body.hard else step.sketch(inputs)
         for arm in step.arms:
-            cap = arm.cap(prompt.items, desk.service.reasoners)
+            cap = arm.cap(prompt.items, desk.runtime.reasoners)
             costs.append(arm.worst_case(prompt, cap))
             arms.append(
                 {"step": step.name, "model": arm.model, "max_tokens": cap, "worst_case_usd": usd(costs[-1])}

@@ -10,7 +10,7 @@ from fullstop.common import clock
 from fullstop.rules.schema import Generate
 from fullstop.store import runs
 from fullstop.store.admit import Admitted
-from fullstop.store.books import LIVE
+from fullstop.store.unit_of_work import LIVE
 
 from .. import web
 from ..desk import desk_of

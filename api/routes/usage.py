@@ -66,10 +66,10 @@ async def list_calls(
     format: Format = "json",
 ) -> Response:
     """Usage rows. `label.NAME=value` filters too."""
-    service = desk_of(request).service
+    runtime = desk_of(request).runtime
     if format == "csv":
-        return await streamed("calls", reports.calls_csv(service, wanted, limit, cursor or None))
-    rows, cursor = await service.database.report(usage.page, wanted, limit or 100, cursor or None)
+        return await streamed("calls", reports.calls_csv(runtime, wanted, limit, cursor or None))
+    rows, cursor = await runtime.database.report(usage.page, wanted, limit or 100, cursor or None)
     return web.answer({"items": [views.call(row) for row in rows], "next": cursor})
 
 
@@ -84,23 +84,23 @@ async def get_rollups(
     format: Format = "json",
 ) -> Response:
     """Sums of usage rows. `label.NAME=value` filters too."""
-    question = rollups.Question(
+    query = rollups.RollupQuery(
         rollups.names_in(",".join(request.query_params.getlist("by") or [by])), wanted, tz
     )
-    found = await reports.rollup(desk_of(request).service, question)
+    found = await reports.rollup(desk_of(request).runtime, query)
     if format == "csv":
-        return Response(reports.rollup_csv(question, found), headers=download("rollups"))
+        return Response(reports.rollup_csv(query, found), headers=download("rollups"))
     return web.answer(found)
 
 
 @router.get("/headroom", response_model=results.Page[results.Headroom])
 async def get_headroom(request: Request, rule: str | None = None, since: web.Moment = None) -> Response:
     """Each arm's answers against the cap it has now, worst first. It looks back 7 days unless told otherwise."""
-    items = await reports.cap_headroom(desk_of(request).service, rule or None, web.moment("since", since))
+    items = await reports.cap_headroom(desk_of(request).runtime, rule or None, web.moment("since", since))
     return web.answer({"items": items, "next": None})
 
 
 @router.get("/ranking", response_model=results.Page[results.Ranking])
 async def get_ranking(request: Request, wanted: Filters) -> Response:
     """Each step's models, best first."""
-    return web.answer({"items": await reports.model_ranking(desk_of(request).service, wanted), "next": None})
+    return web.answer({"items": await reports.model_ranking(desk_of(request).runtime, wanted), "next": None})

@@ -8,7 +8,7 @@ import httpx
 
 from fullstop.errors import ConfigError
 from fullstop.providers.presets import Provider
-from fullstop.runtime import Service
+from fullstop.runtime import Runtime
 from fullstop.settings import load_settings
 from fullstop.store import overview, schema
 from fullstop.store.database import Unavailable
@@ -25,23 +25,23 @@ class Finding(NamedTuple):
 
 async def examine() -> list[Finding]:
     try:
-        service = Service(load_settings())
+        runtime = Runtime(load_settings())
     except ConfigError as error:
         return [Finding("settings", False, str(error))]
     try:
-        return [Finding("settings", True, "valid"), *[finding async for finding in _examine(service)]]
+        return [Finding("settings", True, "valid"), *[finding async for finding in _examine(runtime)]]
     finally:
-        await service.close()
+        await runtime.close()
 
 
-async def _examine(service: Service) -> AsyncIterator[Finding]:
-    if service.settings.redis_url is None:
+async def _examine(runtime: Runtime) -> AsyncIterator[Finding]:
+    if runtime.settings.redis_url is None:
         yield Finding("redis", True, "not used; jobs are handed over inside `fullstop serve`")
     else:
-        up = await service.queue.is_up()
+        up = await runtime.queue.is_up()
         yield Finding("redis", up, "answers" if up else "does not answer; check REDIS_URL")
     try:
-        behind = await service.database.with_sqlalchemy(schema.is_behind)
+        behind = await runtime.database.with_sqlalchemy(schema.is_behind)
     except Exception as error:
         yield Finding("database", False, f"{Unavailable.reason_of(error)}; check DATABASE_URL")
         return
@@ -49,22 +49,22 @@ async def _examine(service: Service) -> AsyncIterator[Finding]:
     yield Finding("migrations", not behind, "behind; run `fullstop migrate`" if behind else "up to date")
     if behind:
         return
-    now = await service.database.read(overview.activity)
+    now = await runtime.database.read(overview.activity)
     workers = f"{now['workers']} live, with room for {now['concurrency']} jobs; {now['queued']} runs queued"
     yield Finding(
         "workers",
         now["workers"] > 0,
         workers if now["workers"] else "none; start `fullstop worker` or `serve`",
     )
-    versions = await service.database.report(
+    versions = await runtime.database.report(
         lambda tx: tx.rows("SELECT id, version FROM rules WHERE NOT deleted")
     )
-    plans = await service.plans(rule["version"] for rule in versions)
+    plans = await runtime.plans(rule["version"] for rule in versions)
     if broken := [rule["id"] for rule in versions if rule["version"] not in plans]:
         yield Finding(
             "rules", False, f"these name a provider that is not set up here: {', '.join(broken[:10])}"
         )
-    if service.settings.webhook_secret is None and any(plan.webhook for plan in plans.values()):
+    if runtime.settings.webhook_secret is None and any(plan.webhook for plan in plans.values()):
         yield Finding("webhooks", False, "a rule has a webhook, and FULLSTOP_WEBHOOK_SECRET is not set")
     used = {arm.provider.name: arm.provider for plan in plans.values() for arm in plan.arms}
     async with httpx.AsyncClient(timeout=10) as client:

@@ -8,7 +8,7 @@ from fullstop.cli.output import Json, Labels, pairs, say, show_json
 from fullstop.errors import ConfigError
 
 if TYPE_CHECKING:
-    from fullstop.runtime import Service
+    from fullstop.runtime import Runtime
 
 
 def doctor(as_json: Json = False) -> None:
@@ -54,13 +54,13 @@ def prune(
     except ValueError as error:
         raise ConfigError(f"--older-than {error}.") from None
 
-    async def work(service: "Service") -> int:
+    async def work(runtime: "Runtime") -> int:
         count, cursor = 0, None
         while True:
-            ids, cursor = await service.database.report(store.find, before, wanted, cursor)
+            ids, cursor = await runtime.database.report(store.find, before, wanted, cursor)
             count += len(ids)
             if not dry_run:
-                await service.database.write(store.prune, ids)
+                await runtime.database.write(store.prune, ids)
             if cursor is None:
                 return count
 

@@ -23,7 +23,7 @@ T = TypeVar("T")
 # An operation yields a request to send or seconds to sleep, and is sent the response or the failure.
 Steps = Generator[httpx.Request | float, Any, T]
 _LONG_POLL_SECONDS = 25
-_PASSING = (502, 503, 504)
+_TRANSIENT = (502, 503, 504)
 
 
 class _Operations:
@@ -81,7 +81,7 @@ class _Operations:
         )
         response = yield request
         for tries in range(self._retries if retry else 0):
-            if isinstance(response, httpx.Response) and response.status_code not in _PASSING:
+            if isinstance(response, httpx.Response) and response.status_code not in _TRANSIENT:
                 break
             yield min(0.1 * 2.0**tries, 5)
             response = yield request

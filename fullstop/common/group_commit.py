@@ -11,7 +11,7 @@ Out = TypeVar("Out")
 _LARGEST = 500
 
 
-class Grouped(Generic[In, Out]):
+class GroupCommit(Generic[In, Out]):
     """Whatever arrives while one group is in flight goes into the next. A lone caller waits for no timer."""
 
     def __init__(self, handle: Callable[[list[In]], Awaitable[Sequence[Out]]]) -> None:

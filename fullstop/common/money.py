@@ -1,20 +1,20 @@
-"""Money, stored as whole ticks so that sums are exact on every database."""
+"""Money, stored as whole units of a ten-billionth of a dollar, so that sums are exact on every database."""
 
 import math
 from decimal import Decimal
 
-TICKS_PER_USD = 10**10
+UNITS_PER_USD = 10**10
 
 
-def ticks(amount: Decimal | float) -> int:
+def to_units(amount: Decimal | float) -> int:
     """Rounds up, so that a tiny cost never becomes a false zero."""
-    return math.ceil(Decimal(str(amount)) * TICKS_PER_USD)
+    return math.ceil(Decimal(str(amount)) * UNITS_PER_USD)
 
 
 def usd(amount: int | None) -> str | None:
     if not amount:
         return None if amount is None else "0"
-    whole, fraction = divmod(amount, TICKS_PER_USD)
+    whole, fraction = divmod(amount, UNITS_PER_USD)
     return f"{whole}.{fraction:010d}".rstrip("0").rstrip(".")
 
 

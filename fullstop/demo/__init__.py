@@ -18,7 +18,7 @@ from fullstop.demo.provider import simulated_provider
 from fullstop.providers.presets import Price, Provider
 from fullstop.rules.plan import Plan
 from fullstop.rules.schema import Rule
-from fullstop.runtime import Service
+from fullstop.runtime import Runtime
 from fullstop.settings import load_settings
 from fullstop.store import rules
 
@@ -42,8 +42,8 @@ async def run_demo(host: str, port: int | None, once: bool) -> None:
             update={"providers": {"demo": provider}, "prices": _PRICES, "demo": True}
         )
 
-        async def ready(service: Service, url: str, stop: asyncio.Event) -> None:
-            await _prepare(service)
+        async def ready(runtime: Runtime, url: str, stop: asyncio.Event) -> None:
+            await _prepare(runtime)
             await _tour(url, settings.api_key.get_secret_value() if settings.api_key else "")
             if once:
                 return stop.set()
@@ -56,13 +56,13 @@ async def run_demo(host: str, port: int | None, once: bool) -> None:
         await process.serve(settings, address, has_worker=True, migrate=True, on_ready=ready)
 
 
-async def _prepare(service: Service) -> None:
+async def _prepare(runtime: Runtime) -> None:
     plans = {}
     for rule_id, document in read_document(Path(__file__).parent / "rules.yaml")["rules"].items():
         rule = Rule.model_validate(document)
-        plans[rule_id] = Plan(rule_id, rule, service.settings)
-        await service.database.write(rules.put, rule, plans[rule_id], clock.new_id())
-    await service.database.write(history.write, plans)
+        plans[rule_id] = Plan(rule_id, rule, runtime.settings)
+        await runtime.database.write(rules.put, rule, plans[rule_id], clock.new_id())
+    await runtime.database.write(history.write, plans)
 
 
 async def _tour(url: str, api_key: str) -> None:

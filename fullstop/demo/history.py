@@ -8,8 +8,8 @@ from fullstop.providers.prices import Usage
 from fullstop.rules.plan import Plan
 from fullstop.store import days
 from fullstop.store.admit import Request, new_run
-from fullstop.store.books import Books
 from fullstop.store.tx import Row, Tx
+from fullstop.store.unit_of_work import UnitOfWork
 
 _DAYS = 14
 # Runs a day, the range of their output tokens, and the chance of an empty answer.
@@ -24,22 +24,22 @@ _NOTE = "Sample history: this call was never made."
 def write(tx: Tx, plans: Mapping[str, Plan]) -> None:
     if tx.value("SELECT min(id) FROM runs"):
         return
-    dice, books, now = random.Random(7), Books(tx), clock.now()
+    dice, work, now = random.Random(7), UnitOfWork(tx), clock.now()
     for days_ago in range(_DAYS):
         midnight = now - now % clock.DAY - days_ago * clock.DAY
         busy = dice.uniform(0.7, 1.15) * (1 - days_ago / 28)
         for rule_id, (runs, _, _) in _SHAPES.items():
             for _ in range(round(runs * busy * (1.8 if rule_id == "tight-cap" and days_ago < 3 else 1))):
                 if (moment := midnight + dice.randrange(clock.DAY)) < now - 60 * clock.SECOND:
-                    _run(books, dice, plans[rule_id], moment)
-    books.close()
+                    _run(work, dice, plans[rule_id], moment)
+    work.close()
 
 
 def _id(dice: random.Random, moment: int) -> str:
     return clock.first_id_at(moment) + dice.randbytes(6).hex()
 
 
-def _run(books: Books, dice: random.Random, plan: Plan, moment: int) -> None:
+def _run(work: UnitOfWork, dice: random.Random, plan: Plan, moment: int) -> None:
     labels = {"source": "sample", "customer": dice.choice(["acme", "acme", "globex", "initech"])}
     request = Request(plan, {}, f"sku-{dice.randrange(1000, 9999)}", labels, run_id=_id(dice, moment))
     zone = "Asia/Bangkok" if plan.rule_id == "daily-post" else "UTC"
@@ -47,7 +47,7 @@ def _run(books: Books, dice: random.Random, plan: Plan, moment: int) -> None:
     outputs, error = {}, None
     for step in plan.steps:
         call = _call(dice, run, plan, step.name, moment := moment + clock.SECOND)
-        books.open_call(call)
+        work.open_call(call)
         run["cost"] += call["cost"]
         run["billed_calls"] += 1
         if call["outcome"] != "ok":
@@ -59,7 +59,7 @@ def _run(books: Books, dice: random.Random, plan: Plan, moment: int) -> None:
         "error": error,
         "outputs": jsontext.dumps(outputs),
     }
-    books.add_run(run | ending | {"started_at": run["created_at"], "finished_at": moment})
+    work.add_run(run | ending | {"started_at": run["created_at"], "finished_at": moment})
 
 
 def _call(dice: random.Random, run: Row, plan: Plan, step_name: str, moment: int) -> Row:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 from fullstop.common.money import total_usd
 from fullstop.ledger import usage
-from fullstop.ledger.rollups import Question, rollup
+from fullstop.ledger.rollups import RollupQuery, rollup
 from fullstop.store.tx import Row, Tx
 
 _ARM = ("rule", "step", "provider", "model")
@@ -15,7 +15,7 @@ _FEWEST_RECENT = 3
 
 
 def rank(tx: Tx, wanted: usage.CallFilter) -> list[Row]:
-    items, _ = rollup(tx, Question([*_ARM, "outcome"], wanted))
+    items, _ = rollup(tx, RollupQuery([*_ARM, "outcome"], wanted))
     arms = defaultdict(list)
     for item in items:
         if item["outcome"] != "pending":

@@ -34,7 +34,7 @@ Cells = Iterator[tuple[Any, ...]]
 
 
 @dataclass
-class Question:
+class RollupQuery:
     by: list[str]
     wanted: CallFilter = field(default_factory=CallFilter)
     timezone: str = "UTC"
@@ -57,11 +57,11 @@ def names_in(by: str) -> list[str]:
     return [name.strip() for name in by.split(",") if name.strip()]
 
 
-def rollup(tx: Tx, question: Question) -> tuple[list[Row], Row]:
+def rollup(tx: Tx, query: RollupQuery) -> tuple[list[Row], Row]:
     """The items and their total, with money in ticks. Fold first, or the last second's calls are missed."""
     sums: dict[tuple[Any, ...], Any] = {}
     width = len(MEASURES)
-    for cell in _cells(tx, question):
+    for cell in _cells(tx, query):
         key, values = cell[:-width], cell[-width:]
         sums[key] = tuple(map(add, sums[key], values)) if key in sums else values
     # Latest first, then dearest first. An answer can have 100,000 items, so it is built by column.
@@ -71,16 +71,16 @@ def rollup(tx: Tx, question: Question) -> tuple[list[Row], Row]:
     ]
     cells.sort(key=itemgetter(0, 1, 2), reverse=True)
     keys, measures = [cell[3] for cell in cells], [cell[4] for cell in cells]
-    columns = [*(map(_reader(question, name), keys) for name in question.by), *zip(*measures, strict=True)]
-    names = (*question.by, *MEASURES)
+    columns = [*(map(_reader(query, name), keys) for name in query.by), *zip(*measures, strict=True)]
+    names = (*query.by, *MEASURES)
     items = list(map(dict, map(zip, repeat(names), zip(*columns, strict=True))))
     total = [sum(column) for column in zip(*sums.values(), strict=True)] or [0] * width
     return items, dict(zip(MEASURES, total, strict=True))
 
 
-def _reader(question: Question, name: str) -> Callable[[tuple[Any, ...]], Any]:
+def _reader(query: RollupQuery, name: str) -> Callable[[tuple[Any, ...]], Any]:
     """Gives one of the `by` fields from a cell's slot and columns."""
-    columns = ["slot", *question.columns, *(f"label.{label}" for label in question.labels)]
+    columns = ["slot", *query.columns, *(f"label.{label}" for label in query.labels)]
     if name == "tag":
         step, outcome = columns.index("step"), columns.index("outcome")
         return lambda key: tag(key[step], key[outcome])
@@ -90,47 +90,47 @@ def _reader(question: Question, name: str) -> Callable[[tuple[Any, ...]], Any]:
     @cache
     def when(slot: int) -> str:
         if name == "day":
-            return clock.day_of(slot * clock.SECOND, question.timezone)
+            return clock.day_of(slot * clock.SECOND, query.timezone)
         return f"{clock.to_datetime(slot * clock.SECOND):%Y-%m-%dT%H:%M:%SZ}"
 
     return lambda key: when(key[0])
 
 
-def _cells(tx: Tx, question: Question) -> Cells:
+def _cells(tx: Tx, query: RollupQuery) -> Cells:
     days = "FROM rollups WHERE cube = 'total' AND period >= :days"
     sql = f"SELECT (SELECT min(period) {days}), (SELECT max(period) {days})"
     ((first, last),) = tx.run(sql, days=periods.period(periods.DAY, 0))
     if first is None:
         return iter(())
-    wanted = question.wanted
+    wanted = query.wanted
     since = max(periods.start_of(first) * clock.SECOND, wanted.since or 0)
     until = (periods.start_of(last) + periods.DAY) * clock.SECOND
     until = until if wanted.until is None else min(until, wanted.until)
     start, end = since + -since % _QUARTER, until - until % _QUARTER
-    cube = _cube(question)
+    cube = _cube(query)
     if cube is None or start >= end:
-        return _from_rows(tx, question, since, until)
+        return _from_rows(tx, query, since, until)
     return chain(
-        _from_rows(tx, question, since, start),
-        _from_cubes(tx, question, cube, start // clock.SECOND, end // clock.SECOND),
-        _from_rows(tx, question, end, until),
+        _from_rows(tx, query, since, start),
+        _from_cubes(tx, query, cube, start // clock.SECOND, end // clock.SECOND),
+        _from_rows(tx, query, end, until),
     )
 
 
-def _cube(question: Question) -> str | None:
-    needed = {*question.columns, *question.wanted.dimensions()}
-    labels = {*question.labels, *question.wanted.labels}
-    if question.wanted.run or len(labels) > 1 or (labels and needed):
+def _cube(query: RollupQuery) -> str | None:
+    needed = {*query.columns, *query.wanted.dimensions()}
+    labels = {*query.labels, *query.wanted.labels}
+    if query.wanted.run or len(labels) > 1 or (labels and needed):
         return None
     return (
         f"label.{labels.pop()}" if labels else next(cube for cube, kept in CUBES.items() if needed <= {*kept})
     )
 
 
-def _from_cubes(tx: Tx, question: Question, cube: str, start: int, end: int) -> Cells:
+def _from_cubes(tx: Tx, query: RollupQuery, cube: str, start: int, end: int) -> Cells:
     pairs = [
         (period, slot)
-        for slot, slot_end in periods.slots(start, end, question.unit, question.timezone)
+        for slot, slot_end in periods.slots(start, end, query.unit, query.timezone)
         for period in periods.cover(max(slot, start), min(slot_end, end))
     ]
     params = {
@@ -144,16 +144,16 @@ def _from_cubes(tx: Tx, question: Question, cube: str, start: int, end: int) -> 
         else "(SELECT json_extract(value, '$[0]') AS wanted, json_extract(value, '$[1]') AS slot"
         " FROM json_each(:pairs) LIMIT -1) AS asked"
     )
-    label = next(iter(question.wanted.labels.values()), None)
+    label = next(iter(query.wanted.labels.values()), None)
     # The calls without a label are what the labelled ones leave of the total. One statement reads both,
     # since a fold between two would show labelled calls as unlabelled.
-    with_rest = question.labels and label is None
+    with_rest = query.labels and label is None
     where = Where().add("cube IN (?, 'total')" if with_rest else "cube = ?", cube)
     where.add("period = wanted").add("label = ?", label)
-    for column, value in question.wanted.dimensions().items():
+    for column, value in query.wanted.dimensions().items():
         where.add(f"{column} = ?", value)
-    columns = ["CASE WHEN cube <> 'total' THEN label END"] if question.labels else question.columns
-    groups = ", ".join(["slot" if question.unit else "0 * period", *columns])
+    columns = ["CASE WHEN cube <> 'total' THEN label END"] if query.labels else query.columns
+    groups = ", ".join(["slot" if query.unit else "0 * period", *columns])
     found = f"rollups WHERE {where}"
     if tx.postgres:
         # This makes it look up each period. Left to itself, it scans all history for a few hundred.
@@ -165,24 +165,24 @@ def _from_cubes(tx: Tx, question: Question, cube: str, start: int, end: int) -> 
         yield from ((slot, None, *map(neg, values)) for slot, value, *values in cells if value is not None)
 
 
-def _from_rows(tx: Tx, question: Question, since: int, until: int) -> Cells:
+def _from_rows(tx: Tx, query: RollupQuery, since: int, until: int) -> Cells:
     if since >= until:
         return
-    where = question.wanted.where(tx).add("id >= ?", clock.first_id_at(since))
+    where = query.wanted.where(tx).add("id >= ?", clock.first_id_at(since))
     where.add("id < ?", clock.first_id_at(until))
     # Grouping by the labels' whole text reads them once per group, not once per row. They come first
     # because SQLite sorts fastest when the first column tells most rows apart.
-    columns = [*(["labels"] if question.labels else []), *question.columns]
-    quarter = f"created_at / {_QUARTER}" if question.unit else "0"
-    grouped = [*columns, quarter] if question.unit else columns
+    columns = [*(["labels"] if query.labels else []), *query.columns]
+    quarter = f"created_at / {_QUARTER}" if query.unit else "0"
+    grouped = [*columns, quarter] if query.unit else columns
     sums = [f"coalesce(sum({_OF_ROWS.get(name, name)}), 0) AS {name}" for name in MEASURES]
     inner = f"SELECT {', '.join([*columns, *sums])}, {quarter} AS quarter FROM calls WHERE {where}"
     inner += f" GROUP BY {', '.join(grouped)}" if grouped else ""
-    groups = ", ".join(["quarter", *question.columns, *(label_sql(tx, name) for name in question.labels)])
+    groups = ", ".join(["quarter", *query.columns, *(label_sql(tx, name) for name in query.labels)])
     rows = tx.run(f"SELECT {groups}, {_TOTALS} FROM ({inner}) AS sums GROUP BY {groups}", **where.params)
     slots: dict[int, int] = {}
     for number, *rest in rows:
         if number not in slots:
             start = number * periods.QUARTER
-            slots[number] = next(periods.slots(start, start + 1, question.unit, question.timezone))[0]
+            slots[number] = next(periods.slots(start, start + 1, query.unit, query.timezone))[0]
         yield slots[number], *rest

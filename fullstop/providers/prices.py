@@ -12,10 +12,10 @@ from genai_prices.data_snapshot import get_snapshot
 from genai_prices.types import ModelInfo, ModelPrice, TieredPrices
 
 from fullstop.common import clock
-from fullstop.common.money import TICKS_PER_USD
+from fullstop.common.money import UNITS_PER_USD
 from fullstop.providers.presets import Price, Provider
 
-_TICKS_PER_TOKEN = Decimal(TICKS_PER_USD // 10**6)
+_UNITS_PER_TOKEN = Decimal(UNITS_PER_USD // 10**6)
 
 
 @dataclass(slots=True)
@@ -49,14 +49,14 @@ class Tariff:
 
     def cost(self, parts: list[Usage], images: int) -> int | None:
         if self._per_image is not None and images:
-            return math.ceil(self._per_image * images * TICKS_PER_USD)
+            return math.ceil(self._per_image * images * UNITS_PER_USD)
         total = Decimal(0)
         for usage in parts:
             rates = self._rates(usage.model)
             if rates is None or usage.input_tokens is None or usage.output_tokens is None:
                 return None
             total += _charge(rates, usage, usage.input_tokens, usage.output_tokens)
-        return math.ceil(total * _TICKS_PER_TOKEN) if parts else None
+        return math.ceil(total * _UNITS_PER_TOKEN) if parts else None
 
     def worst_case(self, input_tokens: int, output_tokens: int, images: int) -> int | None:
         if self._per_image is not None and images:
@@ -66,7 +66,7 @@ class Tariff:
         inputs = ("input", "cache_write", "cache_write_1h", "input_image")
         outputs = ("output", "output_image") if images else ("output",)
         rate_in, rate_out = (max(_rate(rates, k, input_tokens) for k in kinds) for kinds in (inputs, outputs))
-        return math.ceil((input_tokens * rate_in + output_tokens * rate_out) * _TICKS_PER_TOKEN)
+        return math.ceil((input_tokens * rate_in + output_tokens * rate_out) * _UNITS_PER_TOKEN)
 
     def _rates(self, model: str | None) -> "Rates | None":
         if self._own and model is None:

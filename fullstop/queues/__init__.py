@@ -28,7 +28,7 @@ class Job:
 
 
 @dataclass(slots=True)
-class Delivery:
+class TakenJob:
     """A job as one worker took it. The token tells it from a later job with the same id."""
 
     job_id: str
@@ -44,10 +44,10 @@ class Queue(Protocol):
     async def oldest(self) -> int | None:
         """When the job at the head was enqueued: now if there is none, None if the queue cannot say."""
 
-    async def take(self, count: int) -> list[Delivery]:
+    async def take(self, count: int) -> list[TakenJob]:
         """Up to `count` jobs, waiting a moment if there is none."""
 
-    def finish(self, delivery: Delivery) -> None:
+    def finish(self, taken: TakenJob) -> None:
         """Record a job's end, and tell the listeners of its run."""
 
     async def attend(self) -> None:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from fullstop.common import clock
-from fullstop.queues import Delivery, Job
+from fullstop.queues import Job, TakenJob
 
 
 class LocalQueue:
@@ -26,15 +26,15 @@ class LocalQueue:
             return None
         return self._jobs[0].enqueued_at if self._jobs else clock.now()
 
-    async def take(self, count: int) -> list[Delivery]:
+    async def take(self, count: int) -> list[TakenJob]:
         while not self._jobs:
             self._arrived.clear()
             await self._arrived.wait()
-        return [Delivery(self._jobs.popleft().id, clock.new_id()) for _ in range(min(count, len(self._jobs)))]
+        return [TakenJob(self._jobs.popleft().id, clock.new_id()) for _ in range(min(count, len(self._jobs)))]
 
-    def finish(self, delivery: Delivery) -> None:
-        if self._on_end and delivery.run_id:
-            self._on_end(delivery.run_id)
+    def finish(self, job: TakenJob) -> None:
+        if self._on_end and job.run_id:
+            self._on_end(job.run_id)
 
     async def attend(self) -> None:
         pass

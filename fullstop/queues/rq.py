@@ -24,8 +24,8 @@ from rq.serializers import JSONSerializer
 from rq.worker import BaseWorker, WorkerStatus
 
 from fullstop.common import clock
-from fullstop.common.group_commit import Grouped
-from fullstop.queues import Delivery, Job
+from fullstop.common.group_commit import GroupCommit
+from fullstop.queues import Job, TakenJob
 
 log = logging.getLogger(__name__)
 QUEUE_NAME = "fullstop"
@@ -138,7 +138,7 @@ class RedisQueue:
         self._channel = f"{self._queue.key}:ended"
         self._scripts = {source: self._redis.register_script(source) for source in (_ENQUEUE, _TAKE, _FINISH)}
         self._executions: set[str] = set()
-        self._finish = Grouped(self._record_ends)
+        self._finish = GroupCommit(self._record_ends)
         self._down_since: float | None = None
 
     async def _script(self, source: str, given: Any) -> Any:
@@ -179,7 +179,7 @@ class RedisQueue:
         self._down_since = None
         return clock.from_datetime(min(times)) if times else clock.now()
 
-    async def take(self, count: int) -> list[Delivery]:
+    async def take(self, count: int) -> list[TakenJob]:
         given = {"count": count, "token": clock.new_id(), "worker": self._name} | _times(_STARTED_TTL)
         try:
             executions = (await self._script(_TAKE, given)).decode().split()
@@ -191,23 +191,21 @@ class RedisQueue:
             await asyncio.sleep(0.5)
             return []
         self._executions.update(executions)
-        return [Delivery(*execution.rsplit(":", 1)) for execution in executions]
+        return [TakenJob(*execution.rsplit(":", 1)) for execution in executions]
 
-    def finish(self, delivery: Delivery) -> None:
-        self._executions.discard(f"{delivery.job_id}:{delivery.token}")
-        self._finish(delivery)
+    def finish(self, job: TakenJob) -> None:
+        self._executions.discard(f"{job.job_id}:{job.token}")
+        self._finish(job)
 
-    async def _record_ends(self, deliveries: list[Delivery]) -> list[None]:
-        jobs = [
-            [d.job_id, d.token, *([self._failure(d.job_id, d.error)] if d.error else [])] for d in deliveries
-        ]
-        runs = " ".join(delivery.run_id for delivery in deliveries if delivery.run_id)
+    async def _record_ends(self, ended: list[TakenJob]) -> list[None]:
+        jobs = [[d.job_id, d.token, *([self._failure(d.job_id, d.error)] if d.error else [])] for d in ended]
+        runs = " ".join(job.run_id for job in ended if job.run_id)
         while True:
             try:
                 await self._script(
                     _FINISH, {"jobs": jobs, "runs": runs, "channel": self._channel} | _times(_FAILURE_TTL)
                 )
-                return [None] * len(deliveries)
+                return [None] * len(ended)
             except _TROUBLE as error:
                 self._note(error)
                 await asyncio.sleep(0.5)

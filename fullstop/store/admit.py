@@ -10,9 +10,9 @@ from fullstop.errors import Problem
 from fullstop.queues import Job, job_id
 from fullstop.rules.plan import Plan
 from fullstop.store import days, images
-from fullstop.store.books import Books
 from fullstop.store.rules import LIMITS, unknown_rule
 from fullstop.store.tx import Row, Tx
+from fullstop.store.unit_of_work import UnitOfWork
 
 IDEMPOTENCY_LIFE = clock.DAY
 
@@ -82,11 +82,11 @@ def admit(tx: Tx, requests: list[Request], global_budget: int | None) -> list[An
 
 class _Admission:
     def __init__(self, tx: Tx, requests: list[Request], global_budget: int | None) -> None:
-        self.tx, self.books, self.now = tx, Books(tx), clock.now()
+        self.tx, self.work, self.now = tx, UnitOfWork(tx), clock.now()
         self.global_budget = global_budget
         # The rule's lock puts racing requests in a line, so each sees what the one before it wrote.
         self.rules = tx.fetch("rules", {r.plan.rule_id for r in requests}, LIMITS, lock=True)
-        self.resumed = self.books.lock_runs(r.resumes["id"] for r in requests if r.resumes)
+        self.resumed = self.work.lock_runs(r.resumes["id"] for r in requests if r.resumes)
         self.earlier = tx.fetch("requests", (r.idempotency_id for r in requests if r.idempotency_id))
         self.markers = tx.fetch("markers", (r.job_id for r in requests))
         known = [row["run_id"] for row in (*self.markers.values(), *self.earlier.values())]
@@ -98,8 +98,8 @@ class _Admission:
         rules = self.rules.values()
         today = {days.rule_day(rule["id"], rule["timezone"], self.now) for rule in rules}
         if any(rule["daily_cap"] is not None for rule in rules):
-            self.books.days.lock(today)
-        self.books.days.peek({b.day for rule in rules for b in days.budgets(rule, global_budget, self.now)})
+            self.work.days.lock(today)
+        self.work.days.peek({b.day for rule in rules for b in days.budgets(rule, global_budget, self.now)})
 
     def answer(self, request: Request) -> Answer:
         if run := self.runs.get(request.run_id):
@@ -114,7 +114,7 @@ class _Admission:
         admitted = self._join(request) or self._reuse(request, rule) or self._create(request, rule)
         if request.resumes:
             # Whichever run takes its place, a second resume must find that one.
-            self.books.change_run(self.resumed[request.resumes["id"]], resumed_as=admitted.run["id"])
+            self.work.change_run(self.resumed[request.resumes["id"]], resumed_as=admitted.run["id"])
         if request.idempotency_id:
             row = {"id": request.idempotency_id, "digest": jsontext.digest(request.inputs)}
             self.earlier[request.idempotency_id] = row = row | {
@@ -187,15 +187,15 @@ class _Admission:
         if (
             not request.probe
             and rule["daily_cap"] is not None
-            and self.books.days[day]["runs"] >= rule["daily_cap"]
+            and self.work.days[day]["runs"] >= rule["daily_cap"]
         ):
             raise Problem(409, "daily_cap", days.cap_message(rule))
         if request.worst_case is not None:
             for budget in days.budgets(rule, self.global_budget, self.now):
-                if refusal := budget.refusal(request.worst_case, self.books.days[budget.day]):
+                if refusal := budget.refusal(request.worst_case, self.work.days[budget.day]):
                     raise Problem(409, "daily_budget", refusal)
         run = self.runs[request.run_id] = new_run(request, day)
-        self.books.add_run(run)
+        self.work.add_run(run)
         if request.resumes:
             images.copy(self.tx, request.resumes["id"], run)
         marker = {name: run[name] for name in ("job_id", "rule_id", "key", "batch_id")}
@@ -212,7 +212,7 @@ class _Admission:
         self.tx.insert("markers", self.new_markers)
         self.tx.delete("requests", ({"id": row["id"]} for row in self.new_requests))
         self.tx.insert("requests", self.new_requests)
-        self.books.close()
+        self.work.close()
 
 
 def new_run(request: Request, day: str) -> Row:

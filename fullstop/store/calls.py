@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from fullstop.common import clock
 from fullstop.providers.presets import Provider
 from fullstop.store import days
-from fullstop.store.books import Books
 from fullstop.store.tx import Row, Tx
+from fullstop.store.unit_of_work import UnitOfWork
 
 _CALL_STATE = (
     "id, rule_id, labels, step, outcome, provider, model, max_tokens, items, input_tokens, output_tokens,"
@@ -15,7 +15,7 @@ _CALL_STATE = (
 
 
 @dataclass(slots=True)
-class Opening:
+class Reservation:
     call: Row
     claim: str
     provider: Provider
@@ -26,7 +26,7 @@ class Opening:
 
 
 @dataclass(slots=True)
-class Go:
+class Granted:
     at: int
 
 
@@ -45,41 +45,43 @@ class Lost:
     """The run is no longer this worker's."""
 
 
-Turn = Go | Wait | OverBudget | Lost
+Turn = Granted | Wait | OverBudget | Lost
 
 
-def open_calls(tx: Tx, openings: list[Opening]) -> list[Turn]:
+def open_calls(tx: Tx, reservations: list[Reservation]) -> list[Turn]:
     """Write each pending row together with its reservation and its turn, or say why not."""
-    books = Books(tx)
-    runs = tx.fetch("runs", (o.call["run_id"] for o in openings), "id, status, claim", lock=True)
-    opened = tx.fetch("calls", (o.call["id"] for o in openings if tx.replay or o.again), "id")
-    books.gates.lock([o.provider for o in openings], {o.model for o in openings})
-    if any(o.budgets for o in openings):
-        books.days.lock({d for o in openings for d in (o.call["day"], days.global_day(o.call["created_at"]))})
+    work = UnitOfWork(tx)
+    runs = tx.fetch("runs", (o.call["run_id"] for o in reservations), "id, status, claim", lock=True)
+    opened = tx.fetch("calls", (o.call["id"] for o in reservations if tx.replay or o.again), "id")
+    work.gates.lock([o.provider for o in reservations], {o.model for o in reservations})
+    if any(o.budgets for o in reservations):
+        work.days.lock(
+            {d for o in reservations for d in (o.call["day"], days.global_day(o.call["created_at"]))}
+        )
     turns: list[Turn] = []
-    for opening in openings:
-        if not _is_mine(runs[opening.call["run_id"]], opening.claim):
+    for reservation in reservations:
+        if not _is_mine(runs[reservation.call["run_id"]], reservation.claim):
             turns.append(Lost())
-        elif opening.call["id"] in opened:
-            turns.append(Go(0))
+        elif reservation.call["id"] in opened:
+            turns.append(Granted(0))
         else:
-            turns.append(_open(books, opening))
-    books.close()
+            turns.append(_open(work, reservation))
+    work.close()
     return turns
 
 
-def _open(books: Books, opening: Opening) -> Turn:
-    for budget in opening.budgets:
-        if refusal := budget.refusal(opening.worst_case, books.days[budget.day]):
+def _open(work: UnitOfWork, reservation: Reservation) -> Turn:
+    for budget in reservation.budgets:
+        if refusal := budget.refusal(reservation.worst_case, work.days[budget.day]):
             return OverBudget(refusal)
-    for budget in opening.budgets:
-        day = books.days[budget.day]
-        if day["spent"] + day["reserved"] + opening.worst_case > budget.amount:
+    for budget in reservation.budgets:
+        day = work.days[budget.day]
+        if day["spent"] + day["reserved"] + reservation.worst_case > budget.amount:
             return Wait(budget.day, 0.2)  # The calls in flight may free enough.
-    if shut := books.gates.wait(opening.provider, opening.model):
+    if shut := work.gates.wait(reservation.provider, reservation.model):
         return Wait(shut[0], shut[1] / clock.SECOND)
-    books.open_call(opening.call)
-    return Go(books.gates.take(opening.provider, opening.model))
+    work.open_call(reservation.call)
+    return Granted(work.gates.take(reservation.provider, reservation.model))
 
 
 @dataclass(slots=True)
@@ -100,28 +102,28 @@ class Progress:
 
 def record(tx: Tx, entries: list[Progress]) -> list[None]:
     """A worker that has lost its run still settles its usage row, and changes nothing else."""
-    books = Books(tx)
-    runs = books.lock_runs(entry.run_id for entry in entries)
+    work = UnitOfWork(tx)
+    runs = work.lock_runs(entry.run_id for entry in entries)
     calls = tx.fetch("calls", (entry.call_id for entry in entries if entry.call_id), _CALL_STATE)
     images = []
     for entry in entries:
         run, call = runs[entry.run_id], calls.get(entry.call_id or "")
         if call and not call["settled"]:
-            books.settle_call(run, call, entry.call | {"settled": True})
+            work.settle_call(run, call, entry.call | {"settled": True})
             if entry.retry_after is not None:
-                books.gates.slow_down(
+                work.gates.slow_down(
                     f"{call['provider']}/{call['model']}", call["created_at"], entry.retry_after
                 )
         if _is_mine(run, entry.claim):
             images += entry.images
             if entry.results:
-                books.change_run(run, **entry.results)
+                work.change_run(run, **entry.results)
             if entry.status:
-                books.end_run(run, entry.status, entry.error)
+                work.end_run(run, entry.status, entry.error)
     tx.insert("images", images, "ON CONFLICT DO NOTHING")
     reasoners = sorted({entry.reasoner for entry in entries if entry.reasoner})
     tx.insert("reasoners", ({"model": model} for model in reasoners), "ON CONFLICT DO NOTHING")
-    books.close()
+    work.close()
     return [None] * len(entries)
 
 

@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 
 from fullstop.errors import Problem
 from fullstop.settings import Settings
-from fullstop.store.pools import READ, REPORT, WRITE, Lane
+from fullstop.store.pools import READ, REPORT, WRITE, Pool
 from fullstop.store.postgres import Postgres
 from fullstop.store.sqlite import Sqlite
 from fullstop.store.tx import Tx
@@ -48,7 +48,9 @@ class Database:
     async def write(self, work: Callable[[Tx, *Args], T], *args: *Args) -> T:
         return await self.run(WRITE, work, *args)
 
-    async def run(self, lane: Lane, work: Callable[[Tx, *Args], T], *args: *Args, patient: bool = False) -> T:
+    async def run(
+        self, pool: Pool, work: Callable[[Tx, *Args], T], *args: *Args, retry_forever: bool = False
+    ) -> T:
         """Run `work` in a transaction, again if the connection fails, so it must be safe to replay.
 
         Patient work outwaits an outage. Other work raises `Unavailable` after three quick tries.
@@ -61,13 +63,13 @@ class Database:
 
         while True:
             try:
-                return await self._driver.run(lane, attempt)
+                return await self._driver.run(pool, attempt)
             except Exception as error:
-                if not self._driver.is_passing(error):
+                if not self._driver.is_transient(error):
                     raise
                 self.failed_at = time.monotonic()
                 tries += 1
-                if not patient and (tries == 3 or self.failed_at - started > 2):
+                if not retry_forever and (tries == 3 or self.failed_at - started > 2):
                     raise Unavailable(error) from None
                 if tries == 3:
                     log.warning(

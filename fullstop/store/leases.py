@@ -2,8 +2,8 @@
 
 from fullstop.common import clock
 from fullstop.errors import RunInterruptedError
-from fullstop.store.books import Books
 from fullstop.store.tx import Tx
+from fullstop.store.unit_of_work import UnitOfWork
 
 ORPHANS = (
     "SELECT run_id, worker_id FROM markers WHERE state = 'running'"
@@ -36,10 +36,10 @@ def concurrencies(tx: Tx) -> list[int]:
 
 def expire(tx: Tx) -> list[str]:
     """Fail the runs whose worker's lease ran out, and give their ids."""
-    books = Books(tx)
-    runs = books.lock_runs(tx.column(f"{ORPHANS} LIMIT 1000"))
+    work = UnitOfWork(tx)
+    runs = work.lock_runs(tx.column(f"{ORPHANS} LIMIT 1000"))
     # Asked again under the locks, since a run may have changed hands in between.
     lost = [runs[run_id] for run_id in tx.column(f"{ORPHANS} AND run_id = ANY(:ids)", ids=list(runs))]
-    books.abandon(lost, "failed", RunInterruptedError(LOST_WORKER).error)
-    books.close()
+    work.abandon(lost, "failed", RunInterruptedError(LOST_WORKER).error)
+    work.close()
     return [run["id"] for run in lost]

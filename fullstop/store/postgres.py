@@ -15,12 +15,12 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.util import await_, greenlet_spawn
 
 from fullstop.errors import Problem
-from fullstop.store.pools import REPORT, Lane
+from fullstop.store.pools import REPORT, Pool
 from fullstop.store.tx import Tx, Write, numbered, table_named
 
 T = TypeVar("T")
 # Connection trouble, deadlock, lack of room, shutdown, I/O, a read-only standby, a frozen session.
-_PASSING_STATES = ("08", "40", "53", "57", "58", "25006", "25P03")
+_TRANSIENT_STATES = ("08", "40", "53", "57", "58", "25006", "25P03")
 _NOW = "CAST(EXTRACT(EPOCH FROM clock_timestamp()) * 1000000 AS BIGINT)"
 _FOR_REPORTS = "SET plan_cache_mode = force_custom_plan; SET work_mem = '64MB'"
 # All other statements find rows by key. A plan made while a table was empty would go on scanning it.
@@ -36,39 +36,39 @@ class Postgres:
         url = re.sub(r"(?<=[?&])channel_binding=\w+&?", "", url).rstrip("?&")
         self._dsn = re.sub(r"^[\w+]+", "postgresql", url)
         self._frozen_ms = int(1000 * min(max(lease_seconds / 2, 2), 10))
-        self._pools: dict[Lane, Any] = {}
+        self._pools: dict[Pool, Any] = {}
 
-    async def run(self, lane: Lane, work: Callable[[Tx], T]) -> T:
-        pool = self._pools.get(lane) or await self._open(lane)
-        async with asyncio.timeout(lane.seconds), pool.acquire() as connection:
+    async def run(self, pool: Pool, work: Callable[[Tx], T]) -> T:
+        connections = self._pools.get(pool) or await self._open(pool)
+        async with asyncio.timeout(pool.seconds), connections.acquire() as connection:
             try:
-                return await greenlet_spawn(_PostgresTx(connection).perform, work, lane.writes)
+                return await greenlet_spawn(_PostgresTx(connection).perform, work, pool.writes)
             except BaseException as error:
                 # Hanging up rolls back too, and does not wait on a server that may be frozen.
-                if lane.writes or not isinstance(error, Problem):
+                if pool.writes or not isinstance(error, Problem):
                     with suppress(asyncpg.InterfaceError):
                         connection.terminate()
                 raise
 
-    async def _open(self, lane: Lane) -> Any:
+    async def _open(self, pool: Pool) -> Any:
         async def set_up(connection: Any) -> None:
             # A frozen process must not keep its locks.
             shared = f"SET jit = off; SET idle_in_transaction_session_timeout = {self._frozen_ms}"
-            await connection.execute(f"{shared}; {_FOR_REPORTS if lane is REPORT else _FOR_KEYS}")
+            await connection.execute(f"{shared}; {_FOR_REPORTS if pool is REPORT else _FOR_KEYS}")
 
         async def keep_settings(_: Any) -> None:
             pass
 
-        pool = await asyncpg.create_pool(
+        connections = await asyncpg.create_pool(
             self._dsn,
             min_size=0,
-            max_size=lane.connections,
+            max_size=pool.connections,
             init=set_up,
             reset=keep_settings,
             timeout=5,
             statement_cache_size=500,
         )
-        return self._pools.setdefault(lane, pool)
+        return self._pools.setdefault(pool, connections)
 
     async def with_sqlalchemy(self, work: Callable[[Connection], T]) -> T:
         engine = create_async_engine(
@@ -80,18 +80,18 @@ class Postgres:
             await connection.exec_driver_sql("SELECT pg_advisory_xact_lock(hashtext('fullstop.schema'))")
             return await connection.run_sync(work)
 
-    def is_passing(self, error: Exception) -> bool:
+    def is_transient(self, error: Exception) -> bool:
         if isinstance(error, asyncpg.InterfaceError):
             return "closed" in str(error) or "released" in str(error)
         lost = isinstance(error, OSError | asyncpg.InternalClientError)
-        return lost or str(getattr(error, "sqlstate", "")).startswith(_PASSING_STATES)
+        return lost or str(getattr(error, "sqlstate", "")).startswith(_TRANSIENT_STATES)
 
     async def close(self) -> None:
-        for pool in self._pools.values():
+        for connections in self._pools.values():
             try:
-                await asyncio.wait_for(pool.close(), 1)
+                await asyncio.wait_for(connections.close(), 1)
             except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError):
-                pool.terminate()
+                connections.terminate()
 
 
 class _PostgresTx(Tx):

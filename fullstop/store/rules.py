@@ -3,7 +3,7 @@
 from cronsim import CronSim
 
 from fullstop.common import clock, jsontext
-from fullstop.common.money import ticks
+from fullstop.common.money import to_units
 from fullstop.errors import Problem
 from fullstop.rules.plan import Plan
 from fullstop.rules.schema import Rule
@@ -47,7 +47,7 @@ def row_for(rule: Rule, plan: Plan, old: Row | None, position: str) -> Row:
         "spec": jsontext.dumps(rule.document()),
         "version": plan.version,
         "daily_cap": rule.daily_cap,
-        "daily_budget": None if rule.daily_budget_usd is None else ticks(rule.daily_budget_usd),
+        "daily_budget": None if rule.daily_budget_usd is None else to_units(rule.daily_budget_usd),
         "timezone": rule.timezone,
         "reuse_seconds": rule.reuse_seconds,
         "schedule": rule.schedule,

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from fullstop.common import clock, sizes
 from fullstop.errors import Problem, RunCancelledError
 from fullstop.store import pages
-from fullstop.store.books import LIVE, Books
 from fullstop.store.rules import LIMITS
 from fullstop.store.tx import Row, Tx
+from fullstop.store.unit_of_work import LIVE, UnitOfWork
 
 
 @dataclass
@@ -82,7 +82,7 @@ def live_count(tx: Tx, at_most: int) -> int:
 
 def cancel(tx: Tx, ids: list[str]) -> None:
     """It needs no worker: the marker clears now, and a worker that holds the run drops its call."""
-    books = Books(tx)
-    live = [run for run in books.lock_runs(ids).values() if run["status"] in LIVE]
-    books.abandon(live, "cancelled", RunCancelledError("The run was cancelled.").error)
-    books.close()
+    work = UnitOfWork(tx)
+    live = [run for run in work.lock_runs(ids).values() if run["status"] in LIVE]
+    work.abandon(live, "cancelled", RunCancelledError("The run was cancelled.").error)
+    work.close()

@@ -13,25 +13,25 @@ from typing import Any, TypeVar
 import orjson
 from sqlalchemy import Connection, NullPool, create_engine
 
-from fullstop.store.pools import WRITE, Lane
+from fullstop.store.pools import WRITE, Pool
 from fullstop.store.tx import Tx, Write, numbered
 
 T = TypeVar("T")
-_PASSING = ("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")
+_TRANSIENT = ("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")
 _NOW = "CAST((julianday('now') - 2440587.5) * 86400000000 AS BIGINT)"
 
 
 class Sqlite:
     def __init__(self, url: str) -> None:
         self._path = Path(url.partition(":///")[2].partition("?")[0])
-        self._threads: dict[Lane, ThreadPoolExecutor] = {}
+        self._threads: dict[Pool, ThreadPoolExecutor] = {}
         self._local = threading.local()
 
-    async def run(self, lane: Lane, work: Callable[[Tx], T]) -> T:
+    async def run(self, pool: Pool, work: Callable[[Tx], T]) -> T:
         # SQLite has one writer. Taking turns on one thread is fair, and its busy handler is not.
-        shared, size = (WRITE, 1) if lane.writes else (lane, lane.connections)
+        shared, size = (WRITE, 1) if pool.writes else (pool, pool.connections)
         threads = self._threads.get(shared) or self._threads.setdefault(shared, ThreadPoolExecutor(size))
-        return await asyncio.get_running_loop().run_in_executor(threads, self._perform, work, lane.writes)
+        return await asyncio.get_running_loop().run_in_executor(threads, self._perform, work, pool.writes)
 
     def _perform(self, work: Callable[[Tx], T], writes: bool) -> T:
         if not hasattr(self._local, "connection"):
@@ -55,8 +55,8 @@ class Sqlite:
             connection.exec_driver_sql("BEGIN IMMEDIATE")
             return work(connection)
 
-    def is_passing(self, error: Exception) -> bool:
-        return str(getattr(error, "sqlite_errorname", "")).startswith(_PASSING)
+    def is_transient(self, error: Exception) -> bool:
+        return str(getattr(error, "sqlite_errorname", "")).startswith(_TRANSIENT)
 
     async def close(self) -> None:
         for threads in self._threads.values():

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 
 from fullstop.common import clock
 from fullstop.common.background import alongside, every, whenever
-from fullstop.runtime import Service
+from fullstop.runtime import Runtime
 from fullstop.store import batches, leases
 from fullstop.store.admit import IDEMPOTENCY_LIFE
 from fullstop.store.tx import Row, Tx
@@ -31,22 +31,22 @@ _DUE = f"""SELECT
 
 
 class Sweep:
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._lease = service.settings.lease_seconds
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._lease = runtime.settings.lease_seconds
         self._contact_since = self._last_contact = time.monotonic()
         self._reasoners = 0
-        self._webhooks = Webhooks(service)
+        self._webhooks = Webhooks(runtime)
         self._duties = {
-            "rescue": lambda: rescue.enqueue_lost(service),
+            "rescue": lambda: rescue.enqueue_lost(runtime),
             "expire": self._expire,
-            "schedules": lambda: schedules.fire_due(service),
+            "schedules": lambda: schedules.fire_due(runtime),
             "webhooks": self._webhooks.send_due,
-            "feed": service.feed,
-            "fold": service.fold,
-            "tidy": lambda: service.database.write(_tidy),
+            "feed": runtime.feed,
+            "fold": runtime.fold,
+            "tidy": lambda: runtime.database.write(_tidy),
         }
-        self._wanted = {name: asyncio.Event() for name in self._duties} | {"feed": service.hungry}
+        self._wanted = {name: asyncio.Event() for name in self._duties} | {"feed": runtime.batch_has_room}
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -56,7 +56,7 @@ class Sweep:
             yield
 
     async def _tick(self) -> None:
-        found = await self._service.database.read(due)
+        found = await self._runtime.database.read(due)
         now = time.monotonic()
         if now - self._last_contact > 0.7 * self._lease:
             self._contact_since = now
@@ -65,12 +65,12 @@ class Sweep:
             if found[name]:
                 wanted.set()
         if found["reasoners"] != self._reasoners:
-            await self._service.learn_reasoners()
+            await self._runtime.learn_reasoners()
             self._reasoners = found["reasoners"]
 
     async def _expire(self) -> None:
         """An outage outlasts every lease. Live workers get a full lease to renew before any is judged."""
-        database = self._service.database
+        database = self._runtime.database
 
         def expire(tx: Tx) -> list[str]:
             now = time.monotonic()

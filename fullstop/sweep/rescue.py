@@ -8,7 +8,7 @@ import logging
 
 from fullstop.common import clock
 from fullstop.queues import Job
-from fullstop.runtime import Service
+from fullstop.runtime import Runtime
 from fullstop.store.batches import hand_over
 from fullstop.store.tx import Tx
 
@@ -18,11 +18,11 @@ GRACE = 2 * clock.SECOND
 _AT_ONCE = 1000
 
 
-async def enqueue_lost(service: Service) -> None:
-    if (head := await service.queue.oldest()) is None:
+async def enqueue_lost(runtime: Runtime) -> None:
+    if (head := await runtime.queue.oldest()) is None:
         return
-    while jobs := await service.database.write(_lost, min(head, clock.now()) - GRACE):
-        await service.queue.enqueue(jobs)
+    while jobs := await runtime.database.write(_lost, min(head, clock.now()) - GRACE):
+        await runtime.queue.enqueue(jobs)
         log.info("jobs_enqueued_again", extra={"fields": {"jobs": len(jobs)}})
 
 

@@ -3,7 +3,7 @@
 from fullstop.common import clock, jsontext
 from fullstop.errors import Problem
 from fullstop.queues import Job
-from fullstop.runtime import Service
+from fullstop.runtime import Runtime
 from fullstop.store import rules
 from fullstop.store.admit import Admitted, Answer, Request, admit
 from fullstop.store.tx import Row, Tx
@@ -11,12 +11,12 @@ from fullstop.store.tx import Row, Tx
 _AT_ONCE = 100
 
 
-async def fire_due(service: Service) -> None:
-    while (jobs := await service.database.write(_fire, service)) is not None:
-        await service.queue.enqueue(jobs)
+async def fire_due(runtime: Runtime) -> None:
+    while (jobs := await runtime.database.write(_fire, runtime)) is not None:
+        await runtime.queue.enqueue(jobs)
 
 
-def _fire(tx: Tx, service: Service) -> list[Job] | None:
+def _fire(tx: Tx, runtime: Runtime) -> list[Job] | None:
     now = clock.now()
     due = tx.rows(
         "SELECT id, version, schedule, timezone, next_run_at, skipped_ticks FROM rules"
@@ -31,12 +31,12 @@ def _fire(tx: Tx, service: Service) -> list[Job] | None:
     for rule in due:
         try:
             requests.append(
-                service.checked(Request(service.load_plan(tx, rule["version"]), {}, reuse_seconds=0))
+                runtime.checked(Request(runtime.load_plan(tx, rule["version"]), {}, reuse_seconds=0))
             )
         except Problem as problem:
             answers[rule["id"]] = problem
     answers |= zip(
-        (r.plan.rule_id for r in requests), admit(tx, requests, service.global_budget), strict=True
+        (r.plan.rule_id for r in requests), admit(tx, requests, runtime.global_budget), strict=True
     )
     tx.update("rules", (_after_tick(rule, answers[rule["id"]], now) for rule in due))
     return [answer.job for answer in answers.values() if isinstance(answer, Admitted) and answer.job]

@@ -15,8 +15,8 @@ from standardwebhooks import Webhook
 from fullstop import views
 from fullstop.common import clock
 from fullstop.common.background import attempt
-from fullstop.common.group_commit import Grouped
-from fullstop.runtime import Service
+from fullstop.common.group_commit import GroupCommit
+from fullstop.runtime import Runtime
 from fullstop.store.tx import Row, Tx
 
 log = logging.getLogger(__name__)
@@ -27,10 +27,10 @@ _AT_ONCE = 100
 
 
 class Webhooks:
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
         self._sending: set[asyncio.Task[None]] = set()
-        self._record = Grouped[Row, None](lambda results: service.database.write(_record, results))
+        self._record = GroupCommit[Row, None](lambda results: runtime.database.write(_record, results))
 
     @cached_property
     def _client(self) -> httpx.AsyncClient:
@@ -47,12 +47,12 @@ class Webhooks:
                 await self._client.aclose()
 
     async def send_due(self) -> None:
-        if (secret := self._service.settings.webhook_secret) is None:
+        if (secret := self._runtime.settings.webhook_secret) is None:
             return  # Left for a process that has the secret.
         signer = Webhook(secret.get_secret_value())
         # Hidden from other senders for this long, and due again if this process dies.
         hold = int((_TIMEOUT_SECONDS + 1) * clock.SECOND)
-        while runs := await self._service.database.write(_take, _AT_ONCE - len(self._sending), hold):
+        while runs := await self._runtime.database.write(_take, _AT_ONCE - len(self._sending), hold):
             for run in runs:
                 task = asyncio.create_task(attempt(lambda run=run: self._send(run, signer)))  # type: ignore[misc]
                 self._sending.add(task)
@@ -61,7 +61,7 @@ class Webhooks:
                 await asyncio.wait(self._sending, return_when=asyncio.FIRST_COMPLETED)
 
     async def _send(self, run: Row, signer: Webhook) -> None:
-        data = views.run(run, views.Links(self._service.settings.url, self._service.image_secret))
+        data = views.run(run, views.Links(self._runtime.settings.url, self._runtime.image_secret))
         body = orjson.dumps({"type": f"run.{run['status']}", "timestamp": data["finished_at"], "data": data})
         message_id, now = f"msg_{run['id']}", datetime.now(UTC)
         headers = {

@@ -5,9 +5,9 @@ from tests.harness.chaos import run_chaos
 # Loaded by the workers alone. It lets a second delivery of a job claim a run that is already running.
 BROKEN_CLAIM = """
 import fullstop.queues.rq as queue
-import fullstop.store.books as books
+import fullstop.store.unit_of_work as work
 
-lock_runs, take = books.Books.lock_runs, queue.RedisQueue.take
+lock_runs, take = work.UnitOfWork.lock_runs, queue.RedisQueue.take
 
 def lock_runs_for_any_claim(self, ids, more_columns=""):
     runs = lock_runs(self, ids, more_columns)
@@ -20,7 +20,7 @@ async def take_again(self, count):
     earlier, self.earlier = getattr(self, "earlier", []), taken
     return taken + earlier
 
-books.Books.lock_runs, queue.RedisQueue.take = lock_runs_for_any_claim, take_again
+work.UnitOfWork.lock_runs, queue.RedisQueue.take = lock_runs_for_any_claim, take_again
 """
 
 

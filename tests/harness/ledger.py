@@ -5,9 +5,9 @@ import random
 from contextlib import chdir
 
 from fullstop.common import clock, jsontext
-from fullstop.runtime import Service
+from fullstop.runtime import Runtime
 from fullstop.settings import load_settings
-from fullstop.store.books import Books
+from fullstop.store.unit_of_work import UnitOfWork
 
 
 def call(dice, moment, rule, step, model, outcome, labels):
@@ -39,27 +39,27 @@ def call(dice, moment, rule, step, model, outcome, labels):
     }
 
 
-def with_service(app, work):
+def with_runtime(app, work):
     """Run `work(service)` against the app's database."""
     with chdir(app.folder):
         settings = load_settings(app.env | {"FULLSTOP_DATA_DIR": str(app.folder / ".fullstop")})
 
     async def run():
-        service = Service(settings)
+        runtime = Runtime(settings)
         try:
-            await service.start()
-            return await work(service)
+            await runtime.start()
+            return await work(runtime)
         finally:
-            await service.close()
+            await runtime.close()
 
     return asyncio.run(run())
 
 
 def write_calls(tx, calls):
-    books = Books(tx)
+    work = UnitOfWork(tx)
     for row in calls:
-        books.open_call(row)
-    books.close()
+        work.open_call(row)
+    work.close()
 
 
 def random_calls(count, start, seconds, seed=1):

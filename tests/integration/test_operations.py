@@ -35,7 +35,7 @@ def test_models_and_migrations_agree(app):
                 conditions = (stored[index.name], index.dialect_options[dialect]["where"])
                 assert len({re.sub(r"::text|[() ]", "", str(condition)) for condition in conditions}) == 1
 
-    ledger.with_service(app, lambda service: service.database.with_sqlalchemy(compare))
+    ledger.with_runtime(app, lambda runtime: runtime.database.with_sqlalchemy(compare))
 
 
 @serve_only

@@ -68,7 +68,7 @@ def test_any_rollup_equals_its_rows(start):
         for day in SPANS
         for call in ledger.random_calls(700, clock.from_datetime(day), 4 * 86_400, day.day)
     ]
-    ledger.with_service(app, lambda service: service.database.write(ledger.write_calls, calls))
+    ledger.with_runtime(app, lambda runtime: runtime.database.write(ledger.write_calls, calls))
     rows = app.everything("/usage/calls")
     assert len(rows) == 1400
     dice = random.Random(5)
@@ -120,20 +120,20 @@ def test_labelled_calls_never_show_as_unlabelled_while_more_arrive(start):
     dice = random.Random(1)
     call = partial(ledger.call, dice, clock.now() - clock.DAY, "a", "x", "m", "ok", {"customer": "acme"})
 
-    async def ask_while_writing(service):
+    async def ask_while_writing(runtime):
         async def write():
             for _ in range(200):
-                await service.database.write(ledger.write_calls, [call()])
-                await service.fold()
+                await runtime.database.write(ledger.write_calls, [call()])
+                await runtime.fold()
 
         writing, seen = asyncio.create_task(write()), set()
         while not writing.done():
-            items, _ = await service.database.report(rollups.rollup, rollups.Question(["label.customer"]))
+            items, _ = await runtime.database.report(rollups.rollup, rollups.RollupQuery(["label.customer"]))
             seen |= {item["label.customer"] for item in items}
         await writing
         return seen
 
-    assert ledger.with_service(app, ask_while_writing) == {"acme"}
+    assert ledger.with_runtime(app, ask_while_writing) == {"acme"}
 
 
 def test_a_wrong_question_is_refused_by_name(app):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fullstop.common.money import TICKS_PER_USD, ticks
+from fullstop.common.money import UNITS_PER_USD, to_units
 from fullstop.providers.prices import Usage
 from fullstop.rules.plan import ArmPlan, Prompt
 
@@ -70,10 +70,10 @@ def read_usage(body: Json, completion: Completion) -> None:
 
 def _own_cost(usage: Json) -> int | None:
     def amount(value: Any) -> int | None:
-        return ticks(value) if type(value) in (int, float) and 0 <= value < _MOST_USD else None
+        return to_units(value) if type(value) in (int, float) and 0 <= value < _MOST_USD else None
 
-    if type(given := usage.get("cost_in_usd_ticks")) is int and 0 <= given < _MOST_USD * TICKS_PER_USD:
-        return given  # xAI's ticks are the same size as ours.
+    if type(given := usage.get("cost_in_usd_ticks")) is int and 0 <= given < _MOST_USD * UNITS_PER_USD:
+        return given  # xAI's ticks are the same size as our units.
     cost = usage.get("cost")
     cost = amount(cost.get("total_cost") if isinstance(cost, dict) else cost)
     if usage.get("is_byok") is True:

@@ -23,7 +23,7 @@ _RUN_STATE = (
 )
 
 
-class Books:
+class UnitOfWork:
     def __init__(self, tx: Tx) -> None:
         self.tx = tx
         self.gates = Gates(tx)
