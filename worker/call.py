@@ -7,7 +7,8 @@ from dataclasses import replace
 from fullstop.common import clock, jsontext
 from fullstop.common.money import usd
 from fullstop.errors import GenerationError
-from fullstop.rules.plan import ArmPlan, Prompt, StepPlan
+from fullstop.rules.plan import ArmPlan, StepPlan
+from fullstop.rules.prompts import Prompt
 from fullstop.store.tx import Row
 
 from . import guard, remedies

@@ -4,7 +4,8 @@ import random
 import time
 
 from fullstop.errors import DailyBudgetError, GenerationError
-from fullstop.rules.plan import ArmPlan, Prompt, StepPlan
+from fullstop.rules.plan import ArmPlan, StepPlan
+from fullstop.rules.prompts import Prompt
 
 from .call import make_call
 from .guard import Verdict

@@ -12,7 +12,8 @@ from typing import Any, Self, TypeVar
 
 from fullstop.common import jsontext
 from fullstop.errors import GenerationError
-from fullstop.rules.plan import Plan, Prompt, StepPlan
+from fullstop.rules.plan import Plan, StepPlan
+from fullstop.rules.prompts import Prompt
 from fullstop.store import images
 from fullstop.store.calls import Progress
 from fullstop.store.claim import Claimed, give_back

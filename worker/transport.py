@@ -14,7 +14,8 @@ from httpx_aiohttp import HttpxAiohttpClient
 from pydantic_core import to_json
 
 from fullstop.common import jsontext, sizes
-from fullstop.rules.plan import ArmPlan, Prompt
+from fullstop.rules.plan import ArmPlan
+from fullstop.rules.prompts import Prompt
 
 from . import wires
 from .completion import Completion

@@ -5,7 +5,8 @@ from contextlib import ExitStack, suppress
 
 from fullstop.common import clock
 from fullstop.errors import DailyBudgetError
-from fullstop.rules.plan import ArmPlan, Prompt, StepPlan
+from fullstop.rules.plan import ArmPlan, StepPlan
+from fullstop.rules.prompts import Prompt
 from fullstop.store import days
 from fullstop.store.calls import Granted, Lost, OverBudget, Reservation, Turn
 

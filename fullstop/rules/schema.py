@@ -104,6 +104,9 @@ class Step(Strict):
     output_schema: JsonObject | None = Field(None, alias="schema")
     fallback_on: list[Failure] | None = None
 
+    def arms(self) -> list[Arm]:
+        return [Arm(model=arm) if isinstance(arm, str) else arm for arm in self.models]
+
 
 class Rule(Strict):
     inputs: JsonObject = {}

@@ -6,7 +6,8 @@ from importlib import import_module
 from typing import Any, Protocol, cast
 
 from fullstop.providers.presets import Provider
-from fullstop.rules.plan import ArmPlan, Prompt
+from fullstop.rules.plan import ArmPlan
+from fullstop.rules.prompts import Prompt
 
 from ..completion import Completion
 from .reading import Json

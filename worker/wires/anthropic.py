@@ -4,7 +4,8 @@ from typing import Any
 
 from fullstop.providers.presets import Provider
 from fullstop.providers.prices import Usage
-from fullstop.rules.plan import ArmPlan, Prompt
+from fullstop.rules.plan import ArmPlan
+from fullstop.rules.prompts import Prompt
 
 from ..completion import Completion
 from . import reading, schemas, streams

@@ -1,6 +1,7 @@
 """OpenAI's images endpoints, which xAI copies."""
 
-from fullstop.rules.plan import ArmPlan, Prompt
+from fullstop.rules.plan import ArmPlan
+from fullstop.rules.prompts import Prompt
 
 from ..completion import Completion
 from . import openai_style, reading

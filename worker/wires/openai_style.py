@@ -4,7 +4,8 @@ from typing import Any
 
 from fullstop.common.money import UNITS_PER_USD, to_units
 from fullstop.providers.prices import Usage
-from fullstop.rules.plan import ArmPlan, Prompt
+from fullstop.rules.plan import ArmPlan
+from fullstop.rules.prompts import Prompt
 
 from ..completion import Completion
 from . import schemas

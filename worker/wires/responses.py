@@ -1,7 +1,8 @@
 """OpenAI's Responses."""
 
 from fullstop.providers.presets import Provider
-from fullstop.rules.plan import ArmPlan, Prompt
+from fullstop.rules.plan import ArmPlan
+from fullstop.rules.prompts import Prompt
 
 from ..completion import Completion
 from . import openai_style, reading, streams

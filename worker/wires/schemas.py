@@ -3,7 +3,7 @@
 from typing import Any
 
 from fullstop.common import jsontext
-from fullstop.rules.plan import Prompt
+from fullstop.rules.prompts import Prompt
 
 _STRICT_WORDS = {
     *(
