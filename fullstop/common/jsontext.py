@@ -15,7 +15,11 @@ def same(first: Any, second: Any) -> bool:
 
 def digest(value: Any) -> str:
     """The same for equal JSON values, whatever the order of their keys."""
-    return hashlib.sha256(_canonical(value).encode()).hexdigest()[:32]
+    return text_digest(_canonical(value))
+
+
+def text_digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def whole_characters(text: str) -> str:
