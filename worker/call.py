@@ -1,5 +1,6 @@
 """One call: its row is committed before the request leaves, and settled before any error is raised."""
 
+import asyncio
 import logging
 import time
 from dataclasses import replace
@@ -13,6 +14,7 @@ from fullstop.store.tx import Row
 
 from . import guard, remedies
 from .completion import Completion
+from .cost import call_cost
 from .guard import Verdict
 from .live import LiveRun, Stopped
 from .redact import Redactor
@@ -53,8 +55,10 @@ async def make_call(
     run.unsaved.call = {"outcome": "unknown", "message": "The answer could not be read."}
 
     await exchange.read()
-    validator = step.validator if prompt.schema is not None else None
-    verdict = guard.judge(completion, cap, validator, wants_image=step.spec.kind == "image")
+    if guard.is_slow(completion):
+        verdict = await asyncio.to_thread(guard.judge, completion, step, arm, prompt, cap)
+    else:
+        verdict = guard.judge(completion, step, arm, prompt, cap)
     error = _settle(run, step, arm, cap, completion, verdict, took)
     if stopped:
         raise stopped
@@ -81,7 +85,7 @@ def _settle(
         "cached_tokens": usage.cached_tokens,
         "output_tokens": usage.output_tokens,
         "reasoning_tokens": usage.reasoning_tokens,
-        "cost": _cost(arm, completion, verdict),
+        "cost": call_cost(arm, completion, verdict),
         "latency_ms": round(took * 1000),
         "request_id": completion.request_id and redact.word(completion.request_id),
         "blocks": jsontext.dumps(blocks),
@@ -118,14 +122,3 @@ def _settle(
             level, "call", extra={"fields": fields | {"cost_usd": usd(row["cost"]), "ms": row["latency_ms"]}}
         )
     return error
-
-
-def _cost(arm: ArmPlan, completion: Completion, verdict: Verdict) -> int | None:
-    if verdict.unbilled:
-        return 0
-    if completion.cost is not None:
-        return completion.cost
-    # The counts of a call that broke off are those of its start, so they would price it too low.
-    if not completion.usage_is_final:
-        return None
-    return arm.tariff.cost(completion.usage, len(completion.images) if arm.images_asked else 0)

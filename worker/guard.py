@@ -8,6 +8,8 @@ from typing import Any
 import jsonschema_rs
 
 from fullstop.common import jsontext, sizes
+from fullstop.rules.plan import ArmPlan, StepPlan
+from fullstop.rules.prompts import Prompt
 
 from .completion import Completion
 
@@ -22,6 +24,7 @@ _REFUSED = {
     *("language", "model_armor", "escalation", "pup_limited_disabled", "jailbreak"),
     *("image_safety", "image_prohibited_content", "image_recitation"),
 }
+_JUDGED_ON_THE_LOOP = 50_000
 _NO_IMAGE = "no_image"
 _OUT_OF_CREDIT = re.compile(
     r"insufficient_quota|billing_(error|hard_limit)|spend_limit|credit_balance|insufficient_balance|perday"
@@ -45,9 +48,12 @@ class Verdict:
     out_of_credit: bool = False
 
 
-def judge(
-    completion: Completion, cap: int | None, validator: jsonschema_rs.Validator | None, wants_image: bool
-) -> Verdict:
+def is_slow(completion: Completion) -> bool:
+    """True if judging it could hold the event loop, so that it belongs on a thread."""
+    return bool(completion.images) or len(completion.text) > _JUDGED_ON_THE_LOOP
+
+
+def judge(completion: Completion, step: StepPlan, arm: ArmPlan, prompt: Prompt, cap: int | None) -> Verdict:
     """The first outcome that applies, in the order of the table in docs/usage.md."""
     if verdict := _failure(completion):
         return verdict
@@ -63,11 +69,12 @@ def judge(
     output_tokens = completion.total_usage().output_tokens or 0
     if finish in _CUT_OFF or native in _CUT_OFF or (not finish and cap and output_tokens >= cap):
         return Verdict("truncated")
-    if wants_image:
+    if step.spec.kind == "image":
         return Verdict("ok", output=completion.images) if completion.images else Verdict("empty", "no image")
     text = _without_thinking(completion.text)
     if not _VISIBLE.search(text):
         return Verdict("empty", "no text")
+    validator = step.validator if prompt.schema is not None else None
     return _parsed(text, validator) if validator else Verdict("ok", output=text)
 
 

@@ -1,12 +1,15 @@
 """A failed call in words: what happened, with the numbers, and what to change."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 from fullstop.rules.plan import ArmPlan
-from fullstop.store.tx import Row
 
 from .guard import Verdict
 
+# The fields of the error that the run will show.
+Facts = Mapping[str, Any]
 _CAP_NAMES = r"max_?(output_?|completion_?|new_)?tokens|output tokens|completion tokens"
 _WRONG_CAP_NAME = re.compile(
     r"(unsupported|unknown|unrecognized|extra).*max_(completion_)?tokens|max_\w*tokens.*(not supported|not permitted)"
@@ -17,7 +20,7 @@ _CAP_TOO_LARGE = re.compile(
 )
 
 
-def explain(verdict: Verdict, arm: ArmPlan, call: Row, status: int | None) -> str:
+def explain(verdict: Verdict, arm: ArmPlan, call: Facts, status: int | None) -> str:
     """`verdict.reason` must already be redacted."""
     reason = verdict.reason.rstrip(".")
     http = f"HTTP {status}: " if status and status >= 300 else ""
@@ -47,7 +50,7 @@ def explain(verdict: Verdict, arm: ArmPlan, call: Row, status: int | None) -> st
     return f"Step {call['step']} on {arm.model}: {what}. {_numbers(call)} {fix}".strip()
 
 
-def _numbers(call: Row) -> str:
+def _numbers(call: Facts) -> str:
     def count(name: str) -> str:
         return "unreported" if call[name] is None else str(call[name])
 
@@ -58,20 +61,20 @@ def _numbers(call: Row) -> str:
     )
 
 
-def _thought(call: Row) -> bool:
+def _thought(call: Facts) -> bool:
     return bool(call["reasoning_tokens"]) or any(
         "think" in b or b in ("reasoning", "thought") for b in call["blocks"]
     )
 
 
-def _for_truncated(call: Row) -> str:
+def _for_truncated(call: Facts) -> str:
     if (call["finish_reason"] or "").lower() in ("model_context_window_exceeded", "model_length"):
         return "The context window is full: shorten the prompt or use a model with a larger one."
     larger = f"Raise max_tokens (try {max(4 * (call['max_tokens'] or 0), 1024)})"
     return f"Reasoning counts against the cap. {larger}, or lower effort." if _thought(call) else f"{larger}."
 
 
-def _for_empty(call: Row) -> str:
+def _for_empty(call: Facts) -> str:
     if _thought(call):
         return "The model reasoned and then gave nothing. Raise max_tokens, or lower effort."
     if "image_url" in call["blocks"]:
@@ -79,7 +82,7 @@ def _for_empty(call: Row) -> str:
     return "Check that the model makes this kind of output, reword the prompt, or add a fallback model."
 
 
-def _for_error(verdict: Verdict, arm: ArmPlan, call: Row, status: int | None) -> str:
+def _for_error(verdict: Verdict, arm: ArmPlan, call: Facts, status: int | None) -> str:
     provider, reason = arm.provider, verdict.reason.lower()
     if verdict.out_of_credit:
         return f"The {provider.name} account is out of credit or quota. Waiting a moment will not help."

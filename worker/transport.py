@@ -1,26 +1,24 @@
 """Sending a request and collecting its response. It never retries and never follows a redirect."""
 
 import asyncio
-import json
 import math
 import time
 from contextlib import aclosing, suppress
 from email.utils import parsedate_to_datetime
-from typing import Any
 
 import aiohttp
 import httpx
 from httpx_aiohttp import HttpxAiohttpClient
 from pydantic_core import to_json
 
-from fullstop.common import jsontext, sizes
+from fullstop.common import sizes
 from fullstop.rules.plan import ArmPlan
 from fullstop.rules.prompts import Prompt
 
 from . import wires
 from .completion import Completion
 from .google_tokens import GoogleTokens
-from .wires.reading import Malformed, read_fault
+from .response import read_bytes, read_events
 from .wires.streams import Events
 
 # Only connecting has its own limit. The step's time is one total deadline, which no byte extends.
@@ -43,9 +41,9 @@ class Transport:
 
     async def prepare(self, arm: ArmPlan, prompt: Prompt, cap: int | None) -> "Exchange":
         """Build the request. Whatever is wrong with it is raised here, before its usage row is opened."""
-        path, body, headers = wires.named(arm.wire).build(arm, prompt, cap)
+        path, body, headers = wires.request(arm, prompt, cap)
         await self.google.token(arm)
-        content = to_json(wires.merged(body, arm.spec.params))
+        content = to_json(body)
         return Exchange(self, arm, arm.provider.url(path), headers, content)
 
     async def close(self) -> None:
@@ -121,44 +119,11 @@ class Exchange:
             self._read()
 
     def _read(self) -> None:
-        completion = self.completion
-        try:
-            body = self._streamed(self._events) if self._events else self._plain()
-            if body is not None:
-                completion.fault = read_fault(body, failed=(completion.status or 0) >= 300)
-                self._wire.read(body, completion)
-        except Malformed as error:
-            completion.malformed = completion.malformed or f"the body is not this wire's: {error}"
-        completion.text = jsontext.whole_characters(completion.text)
-        if "reasoning" not in completion.blocks and completion.text.lstrip().startswith("<think>"):
-            completion.blocks.insert(0, "reasoning")
-
-    def _streamed(self, events: Events) -> dict[str, Any]:
-        completion, stream = self.completion, events.stream
-        events.finish()
-        completion.malformed = events.malformed
-        if not stream.ended:
-            if not completion.broken and (events.seen or not events.malformed):
-                completion.break_off("lost", "the stream stopped before its last event")
-        elif completion.broken != "too_large":
-            completion.broken = None
-        completion.usage_is_final = stream.usage_is_final
-        return stream.body()
-
-    def _plain(self) -> dict[str, Any] | None:
-        raw, self._chunks = b"".join(self._chunks), []
-        try:
-            body = json.loads(raw.decode(errors="replace"))
-        except (ValueError, RecursionError):
-            if self.completion.broken:
-                return None
-            raise Malformed(f"it is not JSON: {raw[:200].decode(errors='replace')!r}") from None
-        # Gemini wraps the errors of its streaming path in a list.
-        if isinstance(body, list) and len(body) == 1 and isinstance(body[0], dict) and "error" in body[0]:
-            body = body[0]
-        if not isinstance(body, dict):
-            raise Malformed("it is not a JSON object")
-        return body
+        if self._events:
+            read_events(self._events, self._arm, self.completion)
+        else:
+            raw, self._chunks = b"".join(self._chunks), []
+            read_bytes(raw, self._arm, self.completion)
 
 
 def _retry_after(headers: dict[str, str]) -> float | None:

@@ -30,6 +30,12 @@ def named(name: str) -> Wire:
     return cast(Wire, import_module(f".{name}", __name__))
 
 
+def request(arm: ArmPlan, prompt: Prompt, cap: int | None) -> tuple[str, Json, dict[str, str]]:
+    """The path, the body with the arm's `params` in it, and any headers of the wire's own."""
+    path, body, headers = named(arm.wire).build(arm, prompt, cap)
+    return path, merged(body, arm.spec.params), headers
+
+
 def merged(body: dict[str, Any], params: dict[str, Any]) -> dict[str, Any]:
     """Objects are merged, so that one setting in `generationConfig` does not drop the cap beside it."""
     return body | {
