@@ -10,7 +10,8 @@ from fullstop.rules.plan import Plan
 from fullstop.rules.schema import Generate, GenerateBatch
 from fullstop.store import batches, runs
 from fullstop.store.admit import Admitted, Answer, Outdated, Request, admit
-from fullstop.store.tx import Row, Tx
+from fullstop.store.text_sql import Row
+from fullstop.store.tx import Tx
 
 from .desk import Desk, resumption
 

@@ -20,7 +20,7 @@ from fullstop.runtime import Runtime
 from fullstop.store import rules, runs
 from fullstop.store.admit import Admitted, Answer, Request, admit
 from fullstop.store.database import Unavailable
-from fullstop.store.tx import Row
+from fullstop.store.text_sql import Row
 from fullstop.store.unit_of_work import LIVE
 
 from .backlog import Backlog

@@ -10,7 +10,7 @@ from fullstop.common.money import UNITS_PER_USD
 from fullstop.ledger import rollups
 from fullstop.runtime import Runtime
 from fullstop.store import overview
-from fullstop.store.tx import Row
+from fullstop.store.text_sql import Row
 
 _LABELS = ["provider", "model", "outcome"]
 

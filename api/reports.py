@@ -8,7 +8,7 @@ from fullstop.client import results
 from fullstop.common import clock, spreadsheet
 from fullstop.ledger import headroom, ranking, rollups, usage
 from fullstop.runtime import Runtime
-from fullstop.store.tx import Row
+from fullstop.store.text_sql import Row
 
 HEADROOM_DAYS = 7
 _CALL_COLUMNS = [field.name for field in fields(results.Call) if field.name != "rejected_text"]

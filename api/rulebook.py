@@ -10,7 +10,7 @@ from fullstop.rules.plan import Plan
 from fullstop.rules.schema import RULE_ID, Rule
 from fullstop.runtime import Runtime
 from fullstop.store import rules
-from fullstop.store.tx import Row
+from fullstop.store.text_sql import Row
 
 from .web import checked
 

@@ -13,7 +13,7 @@ from fullstop.ledger.usage import tag
 from fullstop.rules.plan import Plan
 from fullstop.store.batches import STATUSES
 from fullstop.store.images import image_id
-from fullstop.store.tx import Row
+from fullstop.store.text_sql import Row
 
 _IMAGE_URL_HOURS = 24
 _TOKENS = ("max_tokens", "input_tokens", "cached_tokens", "output_tokens", "reasoning_tokens")

@@ -10,7 +10,7 @@ from fullstop.common.money import usd
 from fullstop.errors import GenerationError
 from fullstop.rules.plan import ArmPlan, StepPlan
 from fullstop.rules.prompts import Prompt
-from fullstop.store.tx import Row
+from fullstop.store.text_sql import Row
 
 from . import guard, remedies
 from .completion import Completion

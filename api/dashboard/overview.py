@@ -10,7 +10,7 @@ from fullstop.common import clock
 from fullstop.ledger import rollups, usage
 from fullstop.ledger.deltas import MEASURES
 from fullstop.store import overview, runs
-from fullstop.store.tx import Row
+from fullstop.store.text_sql import Row
 
 from .. import reports, web
 from ..desk import desk_of

@@ -16,7 +16,7 @@ from fullstop import views
 from fullstop.common import clock, sizes
 from fullstop.common.money import usd
 from fullstop.errors import invalid
-from fullstop.store.tx import Row
+from fullstop.store.text_sql import Row
 
 from .. import web
 from ..desk import desk_of

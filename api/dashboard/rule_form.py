@@ -5,7 +5,7 @@ from typing import Any
 
 from fullstop.common import files
 from fullstop.errors import Problem
-from fullstop.store.tx import Row
+from fullstop.store.text_sql import Row
 
 _RULE_TEXT = ("daily_budget_usd", "timezone", "schedule", "webhook")
 _RULE_DATA = ("inputs", "daily_cap", "reuse_seconds")

@@ -11,7 +11,7 @@ from fullstop.queues import job_id
 from fullstop.rules.schema import Generate
 from fullstop.store import rules, runs
 from fullstop.store.database import Unavailable
-from fullstop.store.tx import Row
+from fullstop.store.text_sql import Row
 
 from .. import reports, rulebook, web
 from ..desk import desk_of
@@ -65,7 +65,7 @@ async def _submit(request: Request, rule_id: str | None) -> Response:
         if sum(map(len, fields.values())) > sizes.RULE_BYTES:
             raise Problem(413, "too_large", f"A rule may be {sizes.RULE_BYTES >> 20} MiB at most.")
         rule, plan = rulebook.compile_rule(desk.runtime, target, rule_form.to_rule(fields))
-        existing = await desk.database.read(lambda tx: tx.get("rules", target, rules.LIMITS))
+        existing = await desk.database.read(lambda tx: tx.text_get("rules", target, rules.LIMITS))
         if rule_id is None and existing and not existing["deleted"]:
             raise invalid("id", "a rule with this id exists already")
         await desk.database.write(rules.put, rule, plan, clock.new_id())

@@ -29,7 +29,7 @@ async def health() -> dict[str, str]:
 async def readiness(request: Request) -> Response:
     """503 without the database. Without Redis the API still takes runs, so it stays ready and says so."""
     desk = desk_of(request)
-    await desk.database.read(lambda tx: tx.value("SELECT 1"))
+    await desk.database.read(lambda tx: tx.text_value("SELECT 1"))
     queue = "ok" if await desk.runtime.queue.is_up() else "unavailable"
     return web.answer({"status": "ok" if queue == "ok" else "degraded", "database": "ok", "queue": queue})
 

@@ -13,7 +13,7 @@ from fullstop.errors import invalid
 from fullstop.rules.plan import HARD_PROMPT
 from fullstop.rules.schema import Probe, Rule
 from fullstop.store import admit, rules
-from fullstop.store.tx import Row
+from fullstop.store.text_sql import Row
 
 from .. import rulebook, web
 from ..desk import desk_of

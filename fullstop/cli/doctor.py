@@ -57,7 +57,7 @@ async def _examine(runtime: Runtime) -> AsyncIterator[Finding]:
         workers if now["workers"] else "none; start `fullstop worker` or `serve`",
     )
     versions = await runtime.database.report(
-        lambda tx: tx.rows("SELECT id, version FROM rules WHERE NOT deleted")
+        lambda tx: tx.text_rows("SELECT id, version FROM rules WHERE NOT deleted")
     )
     plans = await runtime.plans(rule["version"] for rule in versions)
     if broken := [rule["id"] for rule in versions if rule["version"] not in plans]:

@@ -8,7 +8,8 @@ from fullstop.providers.prices import Usage
 from fullstop.rules.plan import Plan
 from fullstop.store import days
 from fullstop.store.admit import Request, new_run
-from fullstop.store.tx import Row, Tx
+from fullstop.store.text_sql import Row
+from fullstop.store.tx import Tx
 from fullstop.store.unit_of_work import UnitOfWork
 
 _DAYS = 14
@@ -22,7 +23,7 @@ _NOTE = "Sample history: this call was never made."
 
 
 def write(tx: Tx, plans: Mapping[str, Plan]) -> None:
-    if tx.value("SELECT min(id) FROM runs"):
+    if tx.text_value("SELECT min(id) FROM runs"):
         return
     dice, work, now = random.Random(7), UnitOfWork(tx), clock.now()
     for days_ago in range(_DAYS):

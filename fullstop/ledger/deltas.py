@@ -10,7 +10,8 @@ import orjson
 
 from fullstop.common import clock
 from fullstop.ledger import periods
-from fullstop.store.tx import Row, Tx
+from fullstop.store.text_sql import Row
+from fullstop.store.tx import Tx
 
 DIMENSIONS = ("rule_id", "step", "provider", "model", "outcome")
 MEASURES = (
@@ -69,16 +70,18 @@ class Deltas:
     def append(self, tx: Tx) -> None:
         if self._sums:
             entries = orjson.dumps([list(self._sums.items()), list(self._peaks.items())]).decode()
-            tx.insert("deltas", [{"id": clock.new_id(), "entries": entries}])
+            tx.text_insert("deltas", [{"id": clock.new_id(), "entries": entries}])
 
 
 def fold(tx: Tx) -> bool:
     """Fold the oldest deltas into the rollups. True if there may be more."""
     tx.serialize("fold")
-    oldest = tx.run("SELECT id, length(entries) FROM deltas ORDER BY id LIMIT :limit", limit=_FOLD_ROWS)
+    oldest = tx.text_run("SELECT id, length(entries) FROM deltas ORDER BY id LIMIT :limit", limit=_FOLD_ROWS)
     sizes = accumulate((row[1] for row in oldest), initial=0)
     ids = [row[0] for row, before in zip(oldest, sizes, strict=False) if before < _FOLD_CHARACTERS]
-    taken = tx.column("DELETE FROM deltas WHERE id = ANY(:ids) RETURNING entries", ids=ids) if ids else []
+    taken = (
+        tx.text_column("DELETE FROM deltas WHERE id = ANY(:ids) RETURNING entries", ids=ids) if ids else []
+    )
     sums: Sums = {}
     peaks: Sums = {}
     for entries in taken:
@@ -88,11 +91,13 @@ def fold(tx: Tx) -> bool:
         for key, values in new_peaks:
             _accumulate_peak(peaks, tuple(key), values)
     cells = {key: values for key, values in _spread(sums).items() if any(values)}
-    tx.add("rollups", (dict(zip(_KEY + MEASURES, (*key, *row), strict=True)) for key, row in cells.items()))
+    tx.text_add(
+        "rollups", (dict(zip(_KEY + MEASURES, (*key, *row), strict=True)) for key, row in cells.items())
+    )
     emptied = (dict(zip(_KEY, key, strict=True)) for key, values in cells.items() if values[0] < 0)
-    tx.delete("rollups", emptied, "AND calls = 0")
+    tx.text_delete("rollups", emptied, "AND calls = 0")
     rows = (dict(zip(_PEAK_KEY + _PEAK_MEASURES, (*key, *row), strict=True)) for key, row in peaks.items())
-    tx.add("peaks", rows, greatest=("peak", "last_at"))
+    tx.text_add("peaks", rows, greatest=("peak", "last_at"))
     return len(ids) < len(oldest) or len(ids) == _FOLD_ROWS
 
 

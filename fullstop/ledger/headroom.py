@@ -6,7 +6,8 @@ from collections.abc import Container, Mapping
 from fullstop.common import clock, sizes
 from fullstop.rules.plan import ArmPlan, Plan
 from fullstop.store.pages import Where
-from fullstop.store.tx import Row, Tx
+from fullstop.store.text_sql import Row
+from fullstop.store.tx import Tx
 
 _ORDER = ("truncating", "thin", "safe")
 
@@ -18,7 +19,7 @@ def peaks(tx: Tx, rule: str | None, since: int) -> list[Row]:
     sums = ", ".join(
         f"CAST(sum({name}) AS BIGINT) AS {name}" for name in ("calls", "output_tokens", "reasoning_tokens")
     )
-    return tx.rows(
+    return tx.text_rows(
         f"SELECT {groups}, {sums}, max(peak) AS peak, max(last_at) AS last_at"
         f" FROM peaks JOIN rules ON rules.id = rule_id WHERE {where} GROUP BY {groups}",
         **where.params,

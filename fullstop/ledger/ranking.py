@@ -5,7 +5,8 @@ from collections import Counter, defaultdict
 from fullstop.common.money import total_usd
 from fullstop.ledger import usage
 from fullstop.ledger.rollups import RollupQuery, rollup
-from fullstop.store.tx import Row, Tx
+from fullstop.store.text_sql import Row
+from fullstop.store.tx import Tx
 
 _ARM = ("rule", "step", "provider", "model")
 _SHARES = ("ok", "empty", "truncated", "refused", "invalid", "timeout", "rate_limited", "error", "unknown")

@@ -19,7 +19,8 @@ from fullstop.ledger.deltas import CUBES, DIMENSIONS, MEASURES
 from fullstop.ledger.usage import CallFilter, tag
 from fullstop.rules.schema import LABEL_NAME
 from fullstop.store.pages import Where, label_sql
-from fullstop.store.tx import Row, Tx
+from fullstop.store.text_sql import Row
+from fullstop.store.tx import Tx
 
 _COLUMNS = {name.removesuffix("_id"): (name,) for name in DIMENSIONS} | {"tag": ("step", "outcome")}
 _OF_ROWS = {
@@ -99,7 +100,7 @@ def _reader(query: RollupQuery, name: str) -> Callable[[tuple[Any, ...]], Any]:
 def _cells(tx: Tx, query: RollupQuery) -> Cells:
     days = "FROM rollups WHERE cube = 'total' AND period >= :days"
     sql = f"SELECT (SELECT min(period) {days}), (SELECT max(period) {days})"
-    ((first, last),) = tx.run(sql, days=periods.period(periods.DAY, 0))
+    ((first, last),) = tx.text_run(sql, days=periods.period(periods.DAY, 0))
     if first is None:
         return iter(())
     wanted = query.wanted
@@ -159,7 +160,7 @@ def _from_cubes(tx: Tx, query: RollupQuery, cube: str, start: int, end: int) -> 
         # This makes it look up each period. Left to itself, it scans all history for a few hundred.
         found = f"LATERAL (SELECT * FROM {found} OFFSET 0) AS found"
     sql = f"SELECT {groups}, {_TOTALS} FROM {asked} CROSS JOIN {found} GROUP BY {groups}"
-    cells = list(map(tuple, tx.run(sql, **params, **where.params)))
+    cells = list(map(tuple, tx.text_run(sql, **params, **where.params)))
     yield from cells
     if with_rest:
         yield from ((slot, None, *map(neg, values)) for slot, value, *values in cells if value is not None)
@@ -179,7 +180,7 @@ def _from_rows(tx: Tx, query: RollupQuery, since: int, until: int) -> Cells:
     inner = f"SELECT {', '.join([*columns, *sums])}, {quarter} AS quarter FROM calls WHERE {where}"
     inner += f" GROUP BY {', '.join(grouped)}" if grouped else ""
     groups = ", ".join(["quarter", *query.columns, *(label_sql(tx, name) for name in query.labels)])
-    rows = tx.run(f"SELECT {groups}, {_TOTALS} FROM ({inner}) AS sums GROUP BY {groups}", **where.params)
+    rows = tx.text_run(f"SELECT {groups}, {_TOTALS} FROM ({inner}) AS sums GROUP BY {groups}", **where.params)
     slots: dict[int, int] = {}
     for number, *rest in rows:
         if number not in slots:

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 from fullstop.common import clock
 from fullstop.store import pages
-from fullstop.store.tx import Row, Tx
+from fullstop.store.text_sql import Row
+from fullstop.store.tx import Tx
 
 
 def tag(step: str, outcome: str) -> str:

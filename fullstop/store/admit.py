@@ -11,7 +11,8 @@ from fullstop.queues import Job, job_id
 from fullstop.rules.plan import Plan
 from fullstop.store import days, images
 from fullstop.store.rules import LIMITS, unknown_rule
-from fullstop.store.tx import Row, Tx
+from fullstop.store.text_sql import Row
+from fullstop.store.tx import Tx
 from fullstop.store.unit_of_work import UnitOfWork
 
 IDEMPOTENCY_LIFE = clock.DAY
@@ -85,13 +86,13 @@ class _Admission:
         self.tx, self.work, self.now = tx, UnitOfWork(tx), clock.now()
         self.global_budget = global_budget
         # The rule's lock puts racing requests in a line, so each sees what the one before it wrote.
-        self.rules = tx.fetch("rules", {r.plan.rule_id for r in requests}, LIMITS, lock=True)
+        self.rules = tx.text_fetch("rules", {r.plan.rule_id for r in requests}, LIMITS, lock=True)
         self.resumed = self.work.lock_runs(r.resumes["id"] for r in requests if r.resumes)
-        self.earlier = tx.fetch("requests", (r.idempotency_id for r in requests if r.idempotency_id))
-        self.markers = tx.fetch("markers", (r.job_id for r in requests))
+        self.earlier = tx.text_fetch("requests", (r.idempotency_id for r in requests if r.idempotency_id))
+        self.markers = tx.text_fetch("markers", (r.job_id for r in requests))
         known = [row["run_id"] for row in (*self.markers.values(), *self.earlier.values())]
         known += [run["resumed_as"] for run in self.resumed.values() if run["resumed_as"]]
-        self.runs = tx.fetch("runs", known + [r.run_id for r in requests if tx.replay])
+        self.runs = tx.text_fetch("runs", known + [r.run_id for r in requests if tx.replay])
         self.reusable = self._find_reusable(requests)
         self.new_markers: list[Row] = []
         self.new_requests: list[Row] = []
@@ -146,7 +147,7 @@ class _Admission:
             return Admitted(run, False)
         # Someone is waiting for this one now, so it leaves its batch's line.
         sql = "UPDATE markers SET state = 'queued', enqueued_at = :now WHERE job_id = :id AND state = 'held'"
-        self.tx.run(sql, now=self.now, id=request.job_id)
+        self.tx.text_run(sql, now=self.now, id=request.job_id)
         return Admitted(run, False, Job.of(run, self.now))
 
     def _reuse_since(self, request: Request) -> int | None:
@@ -162,14 +163,14 @@ class _Admission:
                 wanted[request.plan.version].append(request.digest)
         sql = (
             "SELECT (SELECT id FROM runs WHERE digest = asked.value AND version = :version"
-            f" AND status = 'succeeded' ORDER BY id DESC LIMIT 1) FROM {self.tx.each('digests')} AS asked"
+            f" AND status = 'succeeded' ORDER BY id DESC LIMIT 1) FROM {self.tx.text_each('digests')} AS asked"
         )
         ids = [
             i
             for version, digests in wanted.items()
-            for i in self.tx.column(sql, version=version, digests=digests)
+            for i in self.tx.text_column(sql, version=version, digests=digests)
         ]
-        return {run["digest"]: run for run in self.tx.fetch("runs", filter(None, ids)).values()}
+        return {run["digest"]: run for run in self.tx.text_fetch("runs", filter(None, ids)).values()}
 
     def _reuse(self, request: Request, rule: Row) -> Admitted | None:
         run, since = self.reusable.get(request.digest), self._reuse_since(request)
@@ -209,9 +210,9 @@ class _Admission:
         return Admitted(run, True, None if request.held else Job.of(run, self.now))
 
     def close(self) -> None:
-        self.tx.insert("markers", self.new_markers)
-        self.tx.delete("requests", ({"id": row["id"]} for row in self.new_requests))
-        self.tx.insert("requests", self.new_requests)
+        self.tx.text_insert("markers", self.new_markers)
+        self.tx.text_delete("requests", ({"id": row["id"]} for row in self.new_requests))
+        self.tx.text_insert("requests", self.new_requests)
         self.work.close()
 
 

@@ -9,7 +9,8 @@ from fullstop.providers.presets import Provider
 from fullstop.queues import Job
 from fullstop.rules.plan import Plan
 from fullstop.store import brake, leases, pages, runs
-from fullstop.store.tx import Row, Tx
+from fullstop.store.text_sql import Row
+from fullstop.store.tx import Tx
 
 ACTIVE = "SELECT * FROM batches WHERE queued + running > 0"
 STATUSES = ("queued", "running", "succeeded", "failed", "cancelled")
@@ -20,7 +21,7 @@ _UNKNOWN_FLEET = 10
 
 
 def get(tx: Tx, batch_id: str) -> Row:
-    if (batch := tx.get("batches", batch_id)) is None:
+    if (batch := tx.text_get("batches", batch_id)) is None:
         raise Problem(404, "unknown_batch", f"There is no batch {batch_id[:80]!r}.")
     return batch
 
@@ -33,20 +34,20 @@ def create(tx: Tx, batch_id: str, plan: Plan, request_id: str | None) -> str:
     """A repeated request gets the batch it first got."""
     if request_id:
         request = {"id": request_id, "digest": "", "run_id": batch_id, "created_at": clock.now()}
-        tx.insert("requests", [request], "ON CONFLICT DO NOTHING")
-        batch_id = tx.fetch("requests", [request_id])[request_id]["run_id"]
+        tx.text_insert("requests", [request], "ON CONFLICT DO NOTHING")
+        batch_id = tx.text_fetch("requests", [request_id])[request_id]["run_id"]
     batch = {"id": batch_id, "rule_id": plan.rule_id, "provider": plan.arms[0].provider.name}
     zeros = dict.fromkeys((*STATUSES, "cost", "unpriced_calls"), 0)
-    tx.insert("batches", [batch | zeros | brake.RELEASED], "ON CONFLICT DO NOTHING")
+    tx.text_insert("batches", [batch | zeros | brake.RELEASED], "ON CONFLICT DO NOTHING")
     return batch_id
 
 
 def feed(tx: Tx, providers: Mapping[str, Provider]) -> list[Job]:
     """Release held runs. Each provider gets an equal part of the window, so a slow one starves no other."""
     tx.serialize("feed")
-    active = tx.rows(f"{ACTIVE} ORDER BY id")
+    active = tx.text_rows(f"{ACTIVE} ORDER BY id")
     sql = "SELECT batch_id, count(*) FROM markers WHERE batch_id IS NOT NULL AND state <> 'held' GROUP BY batch_id"
-    released = Counter[str]({row[0]: row[1] for row in tx.run(sql)})
+    released = Counter[str]({row[0]: row[1] for row in tx.text_run(sql)})
     at_provider = Counter[str]()
     for batch in active:
         at_provider[batch["provider"]] += released[batch["id"]]
@@ -75,15 +76,15 @@ def hand_over(tx: Tx, condition: str, limit: int, **params: object) -> list[Job]
     """Mark the markers that match as enqueued now, and give their jobs."""
     now = clock.now()
     sql = f"SELECT job_id, rule_id, key FROM markers WHERE {condition} LIMIT :limit FOR UPDATE SKIP LOCKED"
-    jobs = [Job.of(marker, now) for marker in tx.rows(sql, limit=limit, **params)]
-    tx.update("markers", ({"job_id": job.id, "state": "queued", "enqueued_at": now} for job in jobs))
+    jobs = [Job.of(marker, now) for marker in tx.text_rows(sql, limit=limit, **params)]
+    tx.text_update("markers", ({"job_id": job.id, "state": "queued", "enqueued_at": now} for job in jobs))
     return jobs
 
 
 def cancel_some(tx: Tx, batch_id: str) -> int:
     """Held runs go first, so that none is released in place of a cancelled one."""
     sql = "SELECT run_id FROM markers WHERE batch_id = :id AND state {} 'held' LIMIT 1000"
-    ids = tx.column(sql.format("="), id=batch_id) or tx.column(sql.format("<>"), id=batch_id)
+    ids = tx.text_column(sql.format("="), id=batch_id) or tx.text_column(sql.format("<>"), id=batch_id)
     runs.cancel(tx, ids)
     return len(ids)
 
@@ -91,14 +92,14 @@ def cancel_some(tx: Tx, batch_id: str) -> int:
 def take_over(tx: Tx, batch_id: str, job_ids: list[str]) -> None:
     """Cancel the runs that other batches still hold under these job ids. None of them has cost anything."""
     sql = "SELECT run_id FROM markers WHERE job_id = ANY(:jobs) AND state = 'held' AND batch_id <> :id FOR UPDATE"
-    runs.cancel(tx, tx.column(sql, jobs=job_ids, id=batch_id))
+    runs.cancel(tx, tx.text_column(sql, jobs=job_ids, id=batch_id))
 
 
 def move_held(tx: Tx, batch_id: str, plan: Plan, after: str) -> str | None:
     """Put some held runs on the rule as it is now. Gives the place to go on from."""
     sql = "SELECT run_id FROM markers WHERE batch_id = :id AND state = 'held' AND run_id > :after"
-    ids = tx.column(f"{sql} ORDER BY run_id LIMIT 1000", id=batch_id, after=after)
-    tx.run(
+    ids = tx.text_column(f"{sql} ORDER BY run_id LIMIT 1000", id=batch_id, after=after)
+    tx.text_run(
         "UPDATE runs SET version = :version, webhook = :webhook"
         " WHERE id = ANY(:ids) AND status = 'queued' AND version <> :version AND resumed_from IS NULL",
         version=plan.version,
@@ -109,4 +110,4 @@ def move_held(tx: Tx, batch_id: str, plan: Plan, after: str) -> str | None:
 
 
 def release_brake(tx: Tx, batch_id: str, plan: Plan) -> None:
-    tx.update("batches", [{"id": batch_id, "provider": plan.arms[0].provider.name} | brake.RELEASED])
+    tx.text_update("batches", [{"id": batch_id, "provider": plan.arms[0].provider.name} | brake.RELEASED])

@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping
 
-from fullstop.store.tx import Row, Tx
+from fullstop.store.text_sql import Row
+from fullstop.store.tx import Tx
 
 FIRST_WIDTH = 4
 RELEASED: Row = {"paused": None, "recent": "", "width": FIRST_WIDTH}
@@ -12,14 +13,14 @@ _MOST_JUDGED = 50
 
 
 def apply(tx: Tx, totals: Mapping[str, Counter[str]], ended: list[Row]) -> None:
-    batches = tx.fetch("batches", totals, lock=True)
+    batches = tx.text_fetch("batches", totals, lock=True)
     for batch_id, batch in batches.items():
         for name, change in totals[batch_id].items():
             batch[name] += change
     for run in ended:
         if run["batch_id"] in batches and run["status"] != "cancelled":
             _judge(batches[run["batch_id"]], run["error"])
-    tx.update("batches", batches.values())
+    tx.text_update("batches", batches.values())
 
 
 def _judge(batch: Row, error: Row | None) -> None:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from fullstop.common import clock
 from fullstop.providers.presets import Provider
 from fullstop.store import days
-from fullstop.store.tx import Row, Tx
+from fullstop.store.text_sql import Row
+from fullstop.store.tx import Tx
 from fullstop.store.unit_of_work import UnitOfWork
 
 _CALL_STATE = (
@@ -51,8 +52,8 @@ Turn = Granted | Wait | OverBudget | Lost
 def open_calls(tx: Tx, reservations: list[Reservation]) -> list[Turn]:
     """Write each pending row together with its reservation and its turn, or say why not."""
     work = UnitOfWork(tx)
-    runs = tx.fetch("runs", (o.call["run_id"] for o in reservations), "id, status, claim", lock=True)
-    opened = tx.fetch("calls", (o.call["id"] for o in reservations if tx.replay or o.again), "id")
+    runs = tx.text_fetch("runs", (o.call["run_id"] for o in reservations), "id, status, claim", lock=True)
+    opened = tx.text_fetch("calls", (o.call["id"] for o in reservations if tx.replay or o.again), "id")
     work.gates.lock([o.provider for o in reservations], {o.model for o in reservations})
     if any(o.budgets for o in reservations):
         work.days.lock(
@@ -104,7 +105,7 @@ def record(tx: Tx, entries: list[Progress]) -> list[None]:
     """A worker that has lost its run still settles its usage row, and changes nothing else."""
     work = UnitOfWork(tx)
     runs = work.lock_runs(entry.run_id for entry in entries)
-    calls = tx.fetch("calls", (entry.call_id for entry in entries if entry.call_id), _CALL_STATE)
+    calls = tx.text_fetch("calls", (entry.call_id for entry in entries if entry.call_id), _CALL_STATE)
     images = []
     for entry in entries:
         run, call = runs[entry.run_id], calls.get(entry.call_id or "")
@@ -120,9 +121,9 @@ def record(tx: Tx, entries: list[Progress]) -> list[None]:
                 work.change_run(run, **entry.results)
             if entry.status:
                 work.end_run(run, entry.status, entry.error)
-    tx.insert("images", images, "ON CONFLICT DO NOTHING")
+    tx.text_insert("images", images, "ON CONFLICT DO NOTHING")
     reasoners = sorted({entry.reasoner for entry in entries if entry.reasoner})
-    tx.insert("reasoners", ({"model": model} for model in reasoners), "ON CONFLICT DO NOTHING")
+    tx.text_insert("reasoners", ({"model": model} for model in reasoners), "ON CONFLICT DO NOTHING")
     work.close()
     return [None] * len(entries)
 
@@ -132,4 +133,4 @@ def _is_mine(run: Row, claim: str) -> bool:
 
 
 def reasoners(tx: Tx) -> list[str]:
-    return tx.column("SELECT model FROM reasoners")
+    return tx.text_column("SELECT model FROM reasoners")

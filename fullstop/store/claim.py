@@ -6,7 +6,8 @@ from fullstop.common import clock
 from fullstop.errors import DailyCapError
 from fullstop.store import days
 from fullstop.store.rules import LIMITS
-from fullstop.store.tx import Row, Tx
+from fullstop.store.text_sql import Row
+from fullstop.store.tx import Tx
 from fullstop.store.unit_of_work import UnitOfWork
 
 
@@ -20,10 +21,10 @@ class Claimed:
 def claim(tx: Tx, jobs: list[tuple[str, str]], worker_id: str) -> list[Claimed | None]:
     """`jobs` pairs each job id with a token, which every later write must show."""
     work, now = UnitOfWork(tx), clock.now()
-    markers = tx.fetch("markers", (job_id for job_id, _ in jobs), "job_id, run_id, state")
+    markers = tx.text_fetch("markers", (job_id for job_id, _ in jobs), "job_id, run_id, state")
     released = {job_id: marker["run_id"] for job_id, marker in markers.items() if marker["state"] != "held"}
     runs = work.lock_runs(released.values(), ", rule_id, key, version, labels, inputs, outputs, images")
-    rules = tx.fetch("rules", {run["rule_id"] for run in runs.values()}, LIMITS)
+    rules = tx.text_fetch("rules", {run["rule_id"] for run in runs.values()}, LIMITS)
     today = {rule_id: days.rule_day(rule_id, rule["timezone"], now) for rule_id, rule in rules.items()}
     if any(rule["daily_cap"] is not None for rule in rules.values()):
         work.days.lock({*today.values(), *(run["day"] for run in runs.values())})
@@ -45,7 +46,7 @@ def claim(tx: Tx, jobs: list[tuple[str, str]], worker_id: str) -> list[Claimed |
         else:
             work.change_run(run, status="running", claim=token, started_at=now, day=today[run["rule_id"]])
             running.append({"job_id": job_id, "state": "running", "worker_id": worker_id})
-    tx.update("markers", running)
+    tx.text_update("markers", running)
     work.close()
     return answers
 
@@ -63,7 +64,7 @@ def give_back(tx: Tx, run_id: str, token: str) -> None:
     run = work.lock_runs([run_id])[run_id]
     if run["status"] == "running" and run["claim"] == token:
         work.change_run(run, status="queued", claim=None, started_at=None)
-        tx.update(
+        tx.text_update(
             "markers", [{"job_id": run["job_id"], "state": "queued", "worker_id": None, "enqueued_at": 0}]
         )
     work.close()

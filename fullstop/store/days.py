@@ -7,7 +7,8 @@ from functools import lru_cache
 
 from fullstop.common import clock
 from fullstop.common.money import usd
-from fullstop.store.tx import Row, Tx
+from fullstop.store.text_sql import Row
+from fullstop.store.tx import Tx
 
 _ALL_RULES = "*"
 _ZERO = {"runs": 0, "started": 0, "spent": 0, "reserved": 0}
@@ -71,10 +72,10 @@ class Days:
 
     def lock(self, ids: Collection[str]) -> None:
         """Name every day the transaction may touch, since locking some now and others later can deadlock."""
-        self._stored = self._tx.lock_counters("days", ids)
+        self._stored = self._tx.text_lock_counters("days", ids)
 
     def peek(self, ids: Collection[str]) -> None:
-        self._stored = self._tx.fetch("days", ids) | self._stored
+        self._stored = self._tx.text_fetch("days", ids) | self._stored
 
     def __getitem__(self, day: str) -> Row:
         stored, changes = self._stored.get(day, _ZERO), self._changes.get(day, _ZERO)
@@ -94,4 +95,4 @@ class Days:
             self._changes[day][name] += sign * amount
 
     def close(self) -> None:
-        self._tx.add("days", ({"id": day} | row for day, row in self._changes.items() if row != _ZERO))
+        self._tx.text_add("days", ({"id": day} | row for day, row in self._changes.items() if row != _ZERO))

@@ -5,7 +5,8 @@ from collections.abc import Collection
 
 from fullstop.common import clock
 from fullstop.providers.presets import Provider
-from fullstop.store.tx import Row, Tx
+from fullstop.store.text_sql import Row
+from fullstop.store.tx import Tx
 
 # A turn this near is handed out now and waited for by the job, so that fast rates need no polling.
 _AHEAD = clock.SECOND // 10
@@ -31,8 +32,8 @@ class Gates:
 
     def lock(self, providers: Collection[Provider], models: Collection[str]) -> None:
         limited = {provider.name for provider in providers if is_limited(provider)}
-        self._gates = self._tx.fetch("gates", [*limited, *models], lock=True)
-        self._gates |= self._tx.lock_counters("gates", limited - self._gates.keys())
+        self._gates = self._tx.text_fetch("gates", [*limited, *models], lock=True)
+        self._gates |= self._tx.text_lock_counters("gates", limited - self._gates.keys())
 
     def wait(self, provider: Provider, model: str) -> tuple[str, int] | None:
         """The gate that is shut, and how long to wait before asking again."""
@@ -67,7 +68,7 @@ class Gates:
 
     def close(self) -> None:
         if touched := {*self._given_back, *(model for model, _, _ in self._rate_limited)}:
-            self._gates |= self._tx.lock_counters("gates", touched)
+            self._gates |= self._tx.text_lock_counters("gates", touched)
         for provider, count in self._given_back.items():
             self._gates[provider]["in_flight"] -= count
         now = clock.now()
@@ -78,7 +79,7 @@ class Gates:
             if sent_at > gate["slowed_at"]:
                 gate["spacing"] = min(max(2 * _spacing(gate, now), _FIRST_SPACING), _WIDEST_SPACING)
                 gate["slowed_at"] = now
-        self._tx.update("gates", (self._gates[name] for name in self._changed | touched))
+        self._tx.text_update("gates", (self._gates[name] for name in self._changed | touched))
 
 
 def _spacing(gate: Row, now: int) -> int:

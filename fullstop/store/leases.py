@@ -16,7 +16,7 @@ LOST_WORKER = (
 
 
 def renew(tx: Tx, worker_id: str, concurrency: int, seconds: float) -> None:
-    tx.run(
+    tx.text_run(
         "INSERT INTO workers (id, concurrency, lease_until) VALUES (:id, :concurrency, DATABASE_NOW + :lease)"
         " ON CONFLICT (id) DO UPDATE SET lease_until = excluded.lease_until, concurrency = excluded.concurrency",
         id=worker_id,
@@ -26,20 +26,20 @@ def renew(tx: Tx, worker_id: str, concurrency: int, seconds: float) -> None:
 
 
 def release(tx: Tx, worker_id: str) -> None:
-    tx.delete("workers", [{"id": worker_id}])
+    tx.text_delete("workers", [{"id": worker_id}])
 
 
 def concurrencies(tx: Tx) -> list[int]:
     """One number per live worker."""
-    return tx.column("SELECT concurrency FROM workers WHERE lease_until > DATABASE_NOW")
+    return tx.text_column("SELECT concurrency FROM workers WHERE lease_until > DATABASE_NOW")
 
 
 def expire(tx: Tx) -> list[str]:
     """Fail the runs whose worker's lease ran out, and give their ids."""
     work = UnitOfWork(tx)
-    runs = work.lock_runs(tx.column(f"{ORPHANS} LIMIT 1000"))
+    runs = work.lock_runs(tx.text_column(f"{ORPHANS} LIMIT 1000"))
     # Asked again under the locks, since a run may have changed hands in between.
-    lost = [runs[run_id] for run_id in tx.column(f"{ORPHANS} AND run_id = ANY(:ids)", ids=list(runs))]
+    lost = [runs[run_id] for run_id in tx.text_column(f"{ORPHANS} AND run_id = ANY(:ids)", ids=list(runs))]
     work.abandon(lost, "failed", RunInterruptedError(LOST_WORKER).error)
     work.close()
     return [run["id"] for run in lost]

@@ -2,30 +2,33 @@
 
 from fullstop.common import clock
 from fullstop.store import batches, days, leases
-from fullstop.store.tx import Row, Tx
+from fullstop.store.text_sql import Row
+from fullstop.store.tx import Tx
 
 
 def activity(tx: Tx) -> Row:
-    running = tx.value("SELECT count(*) FROM markers WHERE state = 'running'")
-    queued = tx.value("SELECT count(*) FROM markers WHERE state = 'queued'")
-    oldest = tx.value("SELECT min(run_id) FROM markers WHERE state = 'queued'")
+    running = tx.text_value("SELECT count(*) FROM markers WHERE state = 'running'")
+    queued = tx.text_value("SELECT count(*) FROM markers WHERE state = 'queued'")
+    oldest = tx.text_value("SELECT min(run_id) FROM markers WHERE state = 'queued'")
     workers = leases.concurrencies(tx)
     return {
         "running": running,
         "queued": queued,
-        "held": tx.value("SELECT count(*) FROM markers WHERE state = 'held'"),
+        "held": tx.text_value("SELECT count(*) FROM markers WHERE state = 'held'"),
         "queue_age_seconds": (clock.now() - clock.time_of(oldest)) / clock.SECOND if oldest else 0,
         "workers": len(workers),
         "concurrency": sum(workers),
-        "paused_batches": [batch for batch in tx.rows(batches.ACTIVE) if batch["paused"] and batch["queued"]],
-        "webhooks_waiting": tx.value("SELECT count(*) FROM deliveries"),
+        "paused_batches": [
+            batch for batch in tx.text_rows(batches.ACTIVE) if batch["paused"] and batch["queued"]
+        ],
+        "webhooks_waiting": tx.text_value("SELECT count(*) FROM deliveries"),
     }
 
 
 def allowances(tx: Tx, global_budget: int | None) -> list[Row]:
     """Today's use of every daily cap and budget, fullest first."""
     now = clock.now()
-    rules = tx.rows(
+    rules = tx.text_rows(
         "SELECT id, timezone, daily_cap, daily_budget FROM rules"
         " WHERE NOT deleted AND (daily_cap IS NOT NULL OR daily_budget IS NOT NULL)"
     )

@@ -1,9 +1,14 @@
 """Lists, newest first. A cursor is the id of the last item shown."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from fullstop.store.tx import Row, Tx
+from sqlalchemy import select
+
+from fullstop.store.rows import R, shape_of
+from fullstop.store.text_sql import Row
+from fullstop.store.tx import Tx
 
 
 @dataclass
@@ -38,5 +43,16 @@ def page(
 ) -> tuple[list[Row], str | None]:
     where.add(f"{order} < ?", cursor)
     sql = f"SELECT {columns} FROM {table} WHERE {where} ORDER BY {order} DESC LIMIT :limit"
-    rows = tx.rows(sql, limit=limit + 1, **where.params)
+    rows = tx.text_rows(sql, limit=limit + 1, **where.params)
     return rows[:limit], rows[limit - 1][order] if len(rows) > limit else None
+
+
+def newest_first(
+    tx: Tx, row_type: type[R], conditions: Iterable[Any], limit: int, cursor: str | None, order: Any = None
+) -> tuple[list[R], str | None]:
+    """A page of the rows that meet the conditions, and the cursor of the next. `order` defaults to the id."""
+    shape = shape_of(row_type)
+    order = shape.table.c.id if order is None else order
+    statement = select(*shape.columns).where(*conditions).order_by(order.desc()).limit(limit + 1)
+    rows = tx.load(row_type, statement if cursor is None else statement.where(order < cursor))
+    return rows[:limit], vars(rows[limit - 1])[order.key] if len(rows) > limit else None

@@ -4,24 +4,22 @@ import asyncio
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache, lru_cache
-from itertools import count
 from typing import Any, TypeVar
 
 import asyncpg
-from sqlalchemy import Connection, NullPool
-from sqlalchemy.dialects import postgresql
+from sqlalchemy import Connection, NullPool, Text, bindparam, func, select
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.util import await_, greenlet_spawn
 
 from fullstop.errors import Problem
+from fullstop.store.bulk import Write, array_name, for_postgres
 from fullstop.store.pools import REPORT, Pool
-from fullstop.store.tx import Tx, Write, numbered, table_named
+from fullstop.store.tx import Tx
 
 T = TypeVar("T")
 # Connection trouble, deadlock, lack of room, shutdown, I/O, a read-only standby, a frozen session.
 _TRANSIENT_STATES = ("08", "40", "53", "57", "58", "25006", "25P03")
-_NOW = "CAST(EXTRACT(EPOCH FROM clock_timestamp()) * 1000000 AS BIGINT)"
+_ADVISORY_LOCK = select(func.pg_advisory_xact_lock(func.hashtext(bindparam("name", type_=Text))))
 _FOR_REPORTS = "SET plan_cache_mode = force_custom_plan; SET work_mem = '64MB'"
 # All other statements find rows by key. A plan made while a table was empty would go on scanning it.
 _FOR_KEYS = (
@@ -102,7 +100,7 @@ class _PostgresTx(Tx):
     def __init__(self, connection: Any) -> None:
         self._connection = connection
         self._writes: list[Write] = []
-        self._arrays: list[Sequence[Any]] = []
+        self._arrays: dict[str, list[Any]] = {}
 
     def perform(self, work: Callable[[Tx], T], writes: bool) -> T:
         if not writes:
@@ -113,45 +111,24 @@ class _PostgresTx(Tx):
         await_(self._connection.execute("COMMIT"))
         return result
 
-    def run(self, sql: str, /, **params: Any) -> Sequence[Any]:
+    def _send(self, sql: str, values: list[Any]) -> Sequence[Any]:
         self._flush()
-        statement, names = _prepare(sql)
-        rows: list[Any] = await_(self._connection.fetch(statement, *[params[name] for name in names]))
+        rows: list[Any] = await_(self._connection.fetch(sql, *values))
         return rows
 
     def serialize(self, name: str) -> None:
-        self.run("SELECT pg_advisory_xact_lock(hashtext(:name))", name=f"fullstop.{name}")
+        self.execute(_ADVISORY_LOCK, name=f"fullstop.{name}")
 
-    def write(self, write: Write, rows: list[tuple[Any, ...]]) -> None:
+    def _write(self, write: Write, rows: Sequence[dict[str, Any]]) -> None:
         # The parts of one statement do not see one another's changes.
-        if any(earlier.table == write.table for earlier in self._writes):
+        if any(earlier.table is write.table for earlier in self._writes):
             self._flush()
+        for name in write.columns:
+            self._arrays[array_name(len(self._writes), name)] = [row[name] for row in rows]
         self._writes.append(write)
-        self._arrays += zip(*rows, strict=True)
 
     def _flush(self) -> None:
         if self._writes:
-            sql, arrays = _combined(tuple(self._writes)), self._arrays
-            self._writes, self._arrays = [], []
-            await_(self._connection.execute(sql, *arrays))
-
-
-@lru_cache(maxsize=2048)
-def _prepare(sql: str) -> tuple[str, list[str]]:
-    return numbered(sql.replace("DATABASE_NOW", _NOW), "$")
-
-
-@cache
-def _combined(writes: tuple[Write, ...]) -> str:
-    dialect = postgresql.dialect()  # type: ignore[no-untyped-call]
-    parts, numbers = [], count(1)
-    for write in writes:
-        types = (table_named(write.table).c[name].type.compile(dialect).split()[0] for name in write.columns)
-        arrays = ", ".join(f"${next(numbers)}::{kind}[]" for kind in types)
-        given = f"unnest({arrays}) AS given({', '.join(write.columns)})"
-        parts.append(write.sql([f"given.{name}" for name in write.columns], given))
-    # Counting the parts one after another makes them run, and so take their locks, in the order written.
-    steps = [f"w{i} AS ({part} RETURNING 1)" for i, part in enumerate(parts)]
-    return f"WITH {', '.join(steps)} SELECT " + ", ".join(
-        f"(SELECT count(*) FROM w{i})" for i in range(len(parts))
-    )
+            statement, arrays = for_postgres(tuple(self._writes)), self._arrays
+            self._writes, self._arrays = [], {}
+            await_(self._connection.execute(statement.sql, *statement.values(arrays)))

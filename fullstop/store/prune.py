@@ -20,13 +20,15 @@ def find(
 
 def prune(tx: Tx, ids: list[str]) -> None:
     emptied = {"inputs": "{}", "outputs": "{}", "images": "{}", "digest": None, "size": 0}
-    runs = tx.fetch("runs", ids, "id, error", lock=True).values()
-    tx.update("runs", ({"id": run["id"], "error": _without_quotes(run["error"])} | emptied for run in runs))
-    tx.run("DELETE FROM images WHERE run_id = ANY(:ids)", ids=ids)
+    runs = tx.text_fetch("runs", ids, "id, error", lock=True).values()
+    tx.text_update(
+        "runs", ({"id": run["id"], "error": _without_quotes(run["error"])} | emptied for run in runs)
+    )
+    tx.text_run("DELETE FROM images WHERE run_id = ANY(:ids)", ids=ids)
     sql = (
         "UPDATE calls SET message = '', rejected_text = NULL WHERE run_id = ANY(:ids) AND message IS NOT NULL"
     )
-    tx.run(sql, ids=ids)
+    tx.text_run(sql, ids=ids)
 
 
 def _without_quotes(error: str | None) -> str | None:

@@ -8,7 +8,8 @@ from fullstop.errors import Problem
 from fullstop.rules.plan import Plan
 from fullstop.rules.schema import Rule
 from fullstop.store import pages
-from fullstop.store.tx import Row, Tx
+from fullstop.store.text_sql import Row
+from fullstop.store.tx import Tx
 
 LIMITS = "id, version, daily_cap, daily_budget, timezone, reuse_seconds, deleted"
 
@@ -28,10 +29,10 @@ def next_tick(schedule: str, timezone: str, after: int) -> int | None:
 def put(tx: Tx, rule: Rule, plan: Plan, position: str) -> tuple[Row, bool]:
     """Gives the stored row, and whether the rule is new."""
     tx.serialize(f"rule.{plan.rule_id}")
-    row = row_for(rule, plan, tx.get("rules", plan.rule_id, lock=True), position)
+    row = row_for(rule, plan, tx.text_get("rules", plan.rule_id, lock=True), position)
     version = {"id": plan.version, "rule_id": plan.rule_id, "source": plan.source}
-    tx.insert("versions", [version], "ON CONFLICT DO NOTHING")
-    tx.put("rules", row)
+    tx.text_insert("versions", [version], "ON CONFLICT DO NOTHING")
+    tx.text_put("rules", row)
     return row, row["position"] == position
 
 
@@ -58,7 +59,7 @@ def row_for(rule: Rule, plan: Plan, old: Row | None, position: str) -> Row:
 
 
 def get(tx: Tx, rule_id: str, columns: str = "*") -> Row:
-    rule = tx.get("rules", rule_id, columns)
+    rule = tx.text_get("rules", rule_id, columns)
     if rule is None or rule["deleted"]:
         raise unknown_rule(rule_id)
     return rule
@@ -67,7 +68,7 @@ def get(tx: Tx, rule_id: str, columns: str = "*") -> Row:
 def delete(tx: Tx, rule_id: str) -> None:
     if not tx.replay:
         get(tx, rule_id, LIMITS)
-    tx.update("rules", [{"id": rule_id, "deleted": True, "next_run_at": None}])
+    tx.text_update("rules", [{"id": rule_id, "deleted": True, "next_run_at": None}])
 
 
 def page(tx: Tx, limit: int, cursor: str | None) -> tuple[list[Row], str | None]:
@@ -75,4 +76,4 @@ def page(tx: Tx, limit: int, cursor: str | None) -> tuple[list[Row], str | None]
 
 
 def version(tx: Tx, version_id: str) -> Row:
-    return tx.fetch("versions", [version_id])[version_id]
+    return tx.text_fetch("versions", [version_id])[version_id]

@@ -6,7 +6,8 @@ from fullstop.common import clock, sizes
 from fullstop.errors import Problem, RunCancelledError
 from fullstop.store import pages
 from fullstop.store.rules import LIMITS
-from fullstop.store.tx import Row, Tx
+from fullstop.store.text_sql import Row
+from fullstop.store.tx import Tx
 from fullstop.store.unit_of_work import LIVE, UnitOfWork
 
 
@@ -26,27 +27,29 @@ def unknown_run(run_id: str) -> Problem:
 
 
 def by_ids(tx: Tx, ids: list[str]) -> list[Row | None]:
-    found = tx.fetch("runs", set(ids))
+    found = tx.text_fetch("runs", set(ids))
     return [found.get(run_id) for run_id in ids]
 
 
 def latest(tx: Tx, asked: list[tuple[str, str]]) -> list[tuple[bool, Row | None]]:
     """For each rule id and job id: whether the rule exists, and the live or latest run."""
-    jobs = f"{tx.each('jobs')} AS job"
-    found = tx.rows(
+    jobs = f"{tx.text_each('jobs')} AS job"
+    found = tx.text_rows(
         f"SELECT runs.*, rules.deleted FROM {jobs} CROSS JOIN runs CROSS JOIN rules WHERE runs.id = coalesce("
         " (SELECT run_id FROM markers WHERE job_id = job.value),"
         " (SELECT id FROM runs WHERE job_id = job.value ORDER BY id DESC LIMIT 1)) AND rules.id = runs.rule_id",
         jobs=list({job_id for _, job_id in asked}),
     )
     runs = {run["job_id"]: run for run in found}
-    rules = tx.fetch("rules", {rule_id for rule_id, job_id in asked if job_id not in runs}, LIMITS)
+    rules = tx.text_fetch("rules", {rule_id for rule_id, job_id in asked if job_id not in runs}, LIMITS)
     rows = [(runs.get(job_id) or rules.get(rule_id), runs.get(job_id)) for rule_id, job_id in asked]
     return [(row is not None and not row["deleted"], run) for row, run in rows]
 
 
 def with_status(tx: Tx, ids: list[str], statuses: list[str]) -> list[str]:
-    return tx.column("SELECT id FROM runs WHERE id = ANY(:ids) AND status = ANY(:of)", ids=ids, of=statuses)
+    return tx.text_column(
+        "SELECT id FROM runs WHERE id = ANY(:ids) AND status = ANY(:of)", ids=ids, of=statuses
+    )
 
 
 def page(tx: Tx, wanted: RunFilter, limit: int, cursor: str | None) -> tuple[list[Row], str | None]:
@@ -77,7 +80,9 @@ def page(tx: Tx, wanted: RunFilter, limit: int, cursor: str | None) -> tuple[lis
 
 
 def live_count(tx: Tx, at_most: int) -> int:
-    return int(tx.value("SELECT count(*) FROM (SELECT 1 FROM markers LIMIT :most) AS live", most=at_most))
+    return int(
+        tx.text_value("SELECT count(*) FROM (SELECT 1 FROM markers LIMIT :most) AS live", most=at_most)
+    )
 
 
 def cancel(tx: Tx, ids: list[str]) -> None:

@@ -1,24 +1,21 @@
 """SQLite in WAL mode. Store functions run on threads, each with a connection of its own."""
 
 import asyncio
-import re
 import sqlite3
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
-import orjson
 from sqlalchemy import Connection, NullPool, create_engine
 
+from fullstop.store.bulk import Write, for_sqlite
 from fullstop.store.pools import WRITE, Pool
-from fullstop.store.tx import Tx, Write, numbered
+from fullstop.store.tx import Tx
 
 T = TypeVar("T")
 _TRANSIENT = ("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_FULL", "SQLITE_IOERR", "SQLITE_CANTOPEN")
-_NOW = "CAST((julianday('now') - 2440587.5) * 86400000000 AS BIGINT)"
 
 
 class Sqlite:
@@ -69,24 +66,12 @@ class _SqliteTx(Tx):
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
 
-    def run(self, sql: str, /, **params: Any) -> Sequence[Any]:
-        statement, names = _prepare(sql)
-        values = [orjson.dumps(v).decode() if isinstance(v := params[name], list) else v for name in names]
-        return self._connection.execute(statement, values).fetchall()
+    def _send(self, sql: str, values: list[Any]) -> Sequence[Any]:
+        return self._connection.execute(sql, values).fetchall()
 
     def serialize(self, name: str) -> None:
         pass  # Every write here already waits for all others.
 
-    def write(self, write: Write, rows: list[tuple[Any, ...]]) -> None:
-        self._connection.executemany(_row_by_row(write), rows)
-
-
-@lru_cache(maxsize=2048)
-def _prepare(sql: str) -> tuple[str, list[str]]:
-    sql = re.sub(r"= ANY\((:\w+)\)", r"IN (SELECT value FROM json_each(\1))", sql)
-    return numbered(re.sub(r"FOR UPDATE( SKIP LOCKED)?", "", sql).replace("DATABASE_NOW", _NOW), "?")
-
-
-@cache
-def _row_by_row(write: Write) -> str:
-    return write.sql([f"?{i + 1}" for i in range(len(write.columns))], None)
+    def _write(self, write: Write, rows: Sequence[dict[str, Any]]) -> None:
+        sql, names = for_sqlite(write)
+        self._connection.executemany(sql, ([row[name] for name in names] for row in rows))

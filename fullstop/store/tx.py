@@ -1,150 +1,106 @@
-"""A transaction, with set-based writes that take one statement however many rows they touch.
+"""A transaction: statements written with SQLAlchemy, typed rows, and writes of many rows in one statement."""
 
-Statements are written in PostgreSQL's dialect. `= ANY(:list)`, `FOR UPDATE` and `DATABASE_NOW` are reworded
-for SQLite.
-"""
-
-import re
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
-from typing import Any, Literal, NamedTuple
+from operator import attrgetter
+from typing import Any, TypeVar, TypeVarTuple
 
-from sqlalchemy import Table
-from sqlmodel import SQLModel
+from sqlalchemy import ClauseElement, Select, select
 
-from fullstop.store import tables  # noqa: F401  (registers the tables)
+from fullstop.store.bulk import Verb, Write
+from fullstop.store.rows import R, shape_of
+from fullstop.store.sql import among, compiled
+from fullstop.store.tables.base import Row
+from fullstop.store.text_sql import TextSql
 
-Row = dict[str, Any]
-Verb = Literal["insert", "update", "delete"]
-
-
-class Write(NamedTuple):
-    """The shape of a write. Updates and deletes find their rows by primary key."""
-
-    verb: Verb
-    table: str
-    columns: tuple[str, ...]
-    tail: str
-
-    def sql(self, values: list[str], source: str | None) -> str:
-        """`values` has an expression for each column, taken from `source` if there is one."""
-        verb, table, columns, tail = self
-        if verb == "insert":
-            rows = f"SELECT {', '.join(values)} FROM {source}" if source else f"VALUES ({', '.join(values)})"
-            return f"INSERT INTO {table} ({', '.join(columns)}) {rows} {tail}"
-        value = dict(zip(columns, values, strict=True))
-        match = " AND ".join(f"{table}.{name} = {value.pop(name)}" for name in _key(table))
-        if verb == "delete":
-            return f"DELETE FROM {table} {f'USING {source}' if source else ''} WHERE {match} {tail}"
-        changes = ", ".join(f"{name} = {expression}" for name, expression in value.items())
-        return f"UPDATE {table} SET {changes} {f'FROM {source}' if source else ''} WHERE {match}"
+T = TypeVar("T")
+Columns = TypeVarTuple("Columns")
 
 
-class Tx(ABC):
+class Tx(TextSql, ABC):
     postgres: bool
-    # An earlier try of this same work may have been committed without our hearing of it.
+    # True if an earlier try of this same work may have been committed without an acknowledgement.
     replay = False
 
     @abstractmethod
-    def run(self, sql: str, /, **params: Any) -> Sequence[Any]:
-        """The statement's rows, which can be read by position or by name."""
+    def _send(self, sql: str, values: list[Any]) -> Sequence[Any]: ...
 
     @abstractmethod
-    def write(self, write: Write, rows: list[tuple[Any, ...]]) -> None: ...
+    def _write(self, write: Write, rows: Sequence[dict[str, Any]]) -> None: ...
 
     @abstractmethod
     def serialize(self, name: str) -> None:
         """Wait until no other transaction holds `name`."""
 
-    def each(self, parameter: str) -> str:
-        """A table of a list of texts, in a column named `value`."""
-        if self.postgres:
-            return f"(SELECT unnest(CAST(:{parameter} AS TEXT[])) AS value)"
-        return f"json_each(:{parameter})"
+    def execute(self, statement: ClauseElement, /, **params: Any) -> Sequence[Any]:
+        """`params` fill the statement's `bindparam`s. Gives its rows, which are read by position."""
+        found = compiled(statement, self.postgres)
+        return self._send(found.sql, found.values(params))
 
-    def rows(self, sql: str, /, **params: Any) -> list[Row]:
-        found = self.run(sql, **params)
-        names = list(found[0].keys()) if found else []
-        return [dict(zip(names, row, strict=True)) for row in found]
+    def rows(self, statement: Select[*Columns], /, **params: Any) -> Sequence[tuple[*Columns]]:
+        return self.execute(statement, **params)
 
-    def column(self, sql: str, /, **params: Any) -> list[Any]:
-        return [row[0] for row in self.run(sql, **params)]
+    def column(self, statement: Select[T], /, **params: Any) -> list[T]:
+        return [row[0] for row in self.execute(statement, **params)]
 
-    def value(self, sql: str, /, **params: Any) -> Any:
-        return self.run(sql, **params)[0][0]
+    def value(self, statement: Select[T], /, **params: Any) -> T:
+        return self.column(statement, **params)[0]
 
-    def get(self, table: str, key: str, columns: str = "*", lock: bool = False) -> Row | None:
-        return self.fetch(table, [key], columns, lock).get(key)
+    def load(self, row_type: type[R], statement: ClauseElement, /, **params: Any) -> list[R]:
+        """The statement must select `columns_of(row_type)` first."""
+        return list(map(shape_of(row_type).row, self.execute(statement, **params)))
 
-    def fetch(
-        self, table: str, keys: Iterable[str], columns: str = "*", lock: bool = False
-    ) -> dict[str, Row]:
+    def fetch(self, row_type: type[R], keys: Iterable[str], lock: bool = False) -> dict[str, R]:
         """Rows by primary key. Locks are taken in key order, so two fetches cannot deadlock."""
         if not (wanted := list(keys)):
             return {}
-        key = _key(table)[0]
-        sql = f"SELECT {columns} FROM {table} WHERE {key} = ANY(:keys)"
-        return {
-            row[key]: row
-            for row in self.rows(f"{sql} ORDER BY {key} FOR UPDATE" if lock else sql, keys=wanted)
-        }
+        (key,) = shape_of(row_type).key
+        return {vars(row)[key]: row for row in self.load(row_type, _by_key(row_type, lock), keys=wanted)}
 
-    def lock_counters(self, table: str, keys: Collection[str]) -> dict[str, Row]:
-        """Lock rows of counters, making those that do not exist yet at zero."""
-        zeros = dict.fromkeys(table_named(table).columns.keys(), 0)
-        self.add(table, [zeros | {"id": key} for key in keys])
-        return self.fetch(table, keys)
+    def get(self, row_type: type[R], key: str, lock: bool = False) -> R | None:
+        return self.fetch(row_type, [key], lock).get(key)
 
-    def insert(self, table: str, rows: Iterable[Row], on_conflict: str = "") -> None:
-        self._write("insert", table, rows, on_conflict)
+    def insert(self, rows: Iterable[Row]) -> None:
+        self._write_rows(Verb.INSERT, list(rows))
 
-    def put(self, table: str, row: Row) -> None:
-        key = _key(table)[0]
-        changes = ", ".join(f"{name} = excluded.{name}" for name in row if name != key)
-        self.insert(table, [row], f"ON CONFLICT ({key}) DO UPDATE SET {changes}")
+    def insert_new(self, rows: Iterable[Row]) -> None:
+        """Insert the rows that do not exist yet."""
+        self._write_rows(Verb.INSERT_NEW, list(rows))
 
-    def add(self, table: str, rows: Iterable[Row], greatest: tuple[str, ...] = ()) -> None:
-        """Add each row's numbers to the stored row, making it if need be. Locks in key order."""
-        key = _key(table)
-        self.insert(table, sorted(rows, key=lambda row: [row[k] for k in key]), _adding(table, greatest))
+    def put(self, rows: Iterable[Row]) -> None:
+        """Insert the rows, or replace those that exist."""
+        self._write_rows(Verb.PUT, list(rows))
 
-    def update(self, table: str, rows: Iterable[Row]) -> None:
-        self._write("update", table, rows, "")
+    def add(self, rows: Iterable[Row], greatest: Sequence[Any] = ()) -> None:
+        """Add each row's numbers to the stored row, making it if need be. Locks are taken in key order."""
+        if listed := list(rows):
+            shape = shape_of(type(listed[0]))
+            write = Write(Verb.ADD, shape.table, shape.names, tuple(column.key for column in greatest))
+            self._write(write, [vars(row) for row in sorted(listed, key=attrgetter(*shape.key))])
 
-    def delete(self, table: str, keys: Iterable[Row], condition: str = "") -> None:
-        self._write("delete", table, keys, condition)
+    def update(self, rows: Iterable[Row], *columns: Any) -> None:
+        """Store the rows' values of these columns, or of all their columns if none is named."""
+        if listed := list(rows):
+            shape = shape_of(type(listed[0]))
+            names = (*shape.key, *[column.key for column in columns]) if columns else shape.names
+            self._write(Write(Verb.UPDATE, shape.table, names), list(map(vars, listed)))
 
-    def _write(self, verb: Verb, table: str, rows: Iterable[Row], tail: str) -> None:
-        shapes: dict[tuple[str, ...], list[tuple[Any, ...]]] = defaultdict(list)
-        for row in rows:
-            shapes[tuple(row)].append(tuple(row.values()))
-        for columns, values in shapes.items():
-            self.write(Write(verb, table, columns, tail), values)
+    def delete(self, row_type: type[Row], keys: Iterable[str]) -> None:
+        shape = shape_of(row_type)
+        (key,) = shape.key
+        if rows := [{key: value} for value in keys]:
+            self._write(Write(Verb.DELETE, shape.table, shape.key), rows)
 
-
-def numbered(sql: str, mark: str) -> tuple[str, list[str]]:
-    """Turn `:name` parameters into numbered ones, and give the names in order."""
-    names = list(dict.fromkeys(re.findall(r":(\w+)", sql)))
-    return re.sub(r":(\w+)", lambda found: f"{mark}{names.index(found[1]) + 1}", sql), names
-
-
-def table_named(name: str) -> Table:
-    return SQLModel.metadata.tables[name]
+    def _write_rows(self, verb: Verb, rows: list[Row]) -> None:
+        if rows:
+            shape = shape_of(type(rows[0]))
+            self._write(Write(verb, shape.table, shape.names), list(map(vars, rows)))
 
 
 @cache
-def _key(table: str) -> list[str]:
-    return [column.name for column in table_named(table).primary_key]
-
-
-@cache
-def _adding(table: str, greatest: tuple[str, ...]) -> str:
-    changes = [
-        f"{c} = CASE WHEN excluded.{c} > {table}.{c} THEN excluded.{c} ELSE {table}.{c} END"
-        if c in greatest
-        else f"{c} = {table}.{c} + excluded.{c}"
-        for c in (column.name for column in table_named(table).columns if not column.primary_key)
-    ]
-    return f"ON CONFLICT ({', '.join(_key(table))}) DO UPDATE SET {', '.join(changes)}"
+def _by_key(row_type: type[Row], lock: bool) -> ClauseElement:
+    shape = shape_of(row_type)
+    (key,) = shape.table.primary_key
+    statement = select(*shape.columns).where(among(key, "keys"))
+    return statement.order_by(key).with_for_update() if lock else statement

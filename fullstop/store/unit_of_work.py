@@ -14,7 +14,8 @@ from fullstop.common import clock, jsontext
 from fullstop.ledger import deltas
 from fullstop.store import brake, days
 from fullstop.store.gates import Gates
-from fullstop.store.tx import Row, Tx
+from fullstop.store.text_sql import Row
+from fullstop.store.tx import Tx
 
 LIVE = ("queued", "running")
 _RUN_STATE = (
@@ -37,7 +38,7 @@ class UnitOfWork:
         self._batches: dict[str, Counter[str]] = defaultdict(Counter)
 
     def lock_runs(self, ids: Iterable[str], more_columns: str = "") -> dict[str, Row]:
-        return self.tx.fetch("runs", ids, _RUN_STATE + more_columns, lock=True)
+        return self.tx.text_fetch("runs", ids, _RUN_STATE + more_columns, lock=True)
 
     def add_run(self, run: Row) -> None:
         self._new_runs.append(run)
@@ -73,7 +74,7 @@ class UnitOfWork:
         by_id = {run["id"]: run for run in runs}
         steps = {}
         sql = "SELECT * FROM calls WHERE run_id = ANY(:ids) AND outcome = 'pending'"
-        for call in self.tx.rows(sql, ids=list(by_id)):
+        for call in self.tx.text_rows(sql, ids=list(by_id)):
             self.settle_call(by_id[call["run_id"]], call, {"outcome": "unknown", "message": error["message"]})
             steps[call["run_id"]] = {name: call[name] for name in ("step", "provider", "model", "max_tokens")}
         for run in runs:
@@ -94,13 +95,13 @@ class UnitOfWork:
 
     def close(self) -> None:
         tx = self.tx
-        tx.insert("runs", self._new_runs)
-        tx.update("runs", ({"id": run_id} | changes for run_id, changes in self._changes.items()))
-        tx.insert("calls", self._opened)
-        tx.update("calls", self._settled)
-        tx.delete("markers", ({"job_id": run["job_id"]} for run in self._ended))
+        tx.text_insert("runs", self._new_runs)
+        tx.text_update("runs", ({"id": run_id} | changes for run_id, changes in self._changes.items()))
+        tx.text_insert("calls", self._opened)
+        tx.text_update("calls", self._settled)
+        tx.text_delete("markers", ({"job_id": run["job_id"]} for run in self._ended))
         due = {"attempts": 0, "due_at": clock.now()}
-        tx.insert("deliveries", ({"run_id": run["id"]} | due for run in self._ended if run["webhook"]))
+        tx.text_insert("deliveries", ({"run_id": run["id"]} | due for run in self._ended if run["webhook"]))
         self._deltas.append(tx)
         # The rows that all workers share come last, so that their locks are held for the shortest time.
         self.gates.close()

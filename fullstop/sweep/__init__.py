@@ -11,7 +11,8 @@ from fullstop.common.background import alongside, every, whenever
 from fullstop.runtime import Runtime
 from fullstop.store import batches, leases
 from fullstop.store.admit import IDEMPOTENCY_LIFE
-from fullstop.store.tx import Row, Tx
+from fullstop.store.text_sql import Row
+from fullstop.store.tx import Tx
 from fullstop.sweep import rescue, schedules
 from fullstop.sweep.webhooks import Webhooks
 
@@ -83,10 +84,10 @@ class Sweep:
 
 def due(tx: Tx) -> Row:
     now = clock.now()
-    return tx.rows(_DUE, now=now, late=now - rescue.GRACE, expired=now - IDEMPOTENCY_LIFE)[0]
+    return tx.text_rows(_DUE, now=now, late=now - rescue.GRACE, expired=now - IDEMPOTENCY_LIFE)[0]
 
 
 def _tidy(tx: Tx) -> None:
-    tx.run(f"DELETE FROM {_STALE_WORKERS}")
+    tx.text_run(f"DELETE FROM {_STALE_WORKERS}")
     oldest = f"SELECT id FROM {_STALE_REQUESTS} LIMIT 5000 FOR UPDATE SKIP LOCKED"
-    tx.run(f"DELETE FROM requests WHERE id IN ({oldest})", expired=clock.now() - IDEMPOTENCY_LIFE)
+    tx.text_run(f"DELETE FROM requests WHERE id IN ({oldest})", expired=clock.now() - IDEMPOTENCY_LIFE)

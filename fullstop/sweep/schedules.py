@@ -6,7 +6,8 @@ from fullstop.queues import Job
 from fullstop.runtime import Runtime
 from fullstop.store import rules
 from fullstop.store.admit import Admitted, Answer, Request, admit
-from fullstop.store.tx import Row, Tx
+from fullstop.store.text_sql import Row
+from fullstop.store.tx import Tx
 
 _AT_ONCE = 100
 
@@ -18,7 +19,7 @@ async def fire_due(runtime: Runtime) -> None:
 
 def _fire(tx: Tx, runtime: Runtime) -> list[Job] | None:
     now = clock.now()
-    due = tx.rows(
+    due = tx.text_rows(
         "SELECT id, version, schedule, timezone, next_run_at, skipped_ticks FROM rules"
         " WHERE next_run_at <= :now ORDER BY next_run_at LIMIT :limit FOR UPDATE SKIP LOCKED",
         now=now,
@@ -38,7 +39,7 @@ def _fire(tx: Tx, runtime: Runtime) -> list[Job] | None:
     answers |= zip(
         (r.plan.rule_id for r in requests), admit(tx, requests, runtime.global_budget), strict=True
     )
-    tx.update("rules", (_after_tick(rule, answers[rule["id"]], now) for rule in due))
+    tx.text_update("rules", (_after_tick(rule, answers[rule["id"]], now) for rule in due))
     return [answer.job for answer in answers.values() if isinstance(answer, Admitted) and answer.job]
 
 

@@ -17,7 +17,8 @@ from fullstop.common import clock
 from fullstop.common.background import attempt
 from fullstop.common.group_commit import GroupCommit
 from fullstop.runtime import Runtime
-from fullstop.store.tx import Row, Tx
+from fullstop.store.text_sql import Row
+from fullstop.store.tx import Tx
 
 log = logging.getLogger(__name__)
 # Seconds between tries: a little over three days in all.
@@ -92,13 +93,13 @@ class Webhooks:
 def _take(tx: Tx, count: int, hold: int) -> list[Row]:
     now = clock.now()
     sql = "SELECT * FROM deliveries WHERE due_at <= :now ORDER BY due_at LIMIT :count FOR UPDATE SKIP LOCKED"
-    deliveries = tx.rows(sql, now=now, count=count)
-    tx.update("deliveries", (delivery | {"due_at": now + hold} for delivery in deliveries))
-    runs = tx.fetch("runs", (delivery["run_id"] for delivery in deliveries))
+    deliveries = tx.text_rows(sql, now=now, count=count)
+    tx.text_update("deliveries", (delivery | {"due_at": now + hold} for delivery in deliveries))
+    runs = tx.text_fetch("runs", (delivery["run_id"] for delivery in deliveries))
     return [runs[delivery["run_id"]] | {"attempts": delivery["attempts"]} for delivery in deliveries]
 
 
 def _record(tx: Tx, results: list[Row]) -> list[None]:
-    tx.update("deliveries", (result for result in results if result["due_at"]))
-    tx.delete("deliveries", ({"run_id": result["run_id"]} for result in results if not result["due_at"]))
+    tx.text_update("deliveries", (result for result in results if result["due_at"]))
+    tx.text_delete("deliveries", ({"run_id": result["run_id"]} for result in results if not result["due_at"]))
     return [None] * len(results)

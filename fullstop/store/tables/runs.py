@@ -21,38 +21,6 @@ def _partial(name: str, *columns: str, where: str) -> Index:
     return Index(name, *columns, postgresql_where=text(where), sqlite_where=text(where))
 
 
-class Rules(SQLModel, table=True):
-    """A rule as it is now. A deleted rule keeps its row, so that its last runs keep their limits."""
-
-    __table_args__ = (
-        Index("rules_listed", "position"),
-        _partial("rules_due", "next_run_at", where="next_run_at IS NOT NULL"),
-    )
-
-    id: str = _text(primary_key=True)
-    position: str = _text()
-    spec: str = _text()
-    version: str = _text()
-    daily_cap: int | None = _number()
-    daily_budget: int | None = _number()
-    timezone: str = _text()
-    reuse_seconds: int = _number()
-    schedule: str | None = _text()
-    next_run_at: int | None = _number()
-    last_tick: str | None = _text()
-    skipped_ticks: int = _number()
-    deleted: bool
-    updated_at: int = _number()
-
-
-class Versions(SQLModel, table=True):
-    """Never changed, so a run ends on the version it began with."""
-
-    id: str = _text(primary_key=True)
-    rule_id: str = _text()
-    source: str = _text()
-
-
 class Runs(SQLModel, table=True):
     # No index names a column that a successful run updates, so PostgreSQL updates such rows in place.
     __table_args__ = (
@@ -112,44 +80,6 @@ class Markers(SQLModel, table=True):
     enqueued_at: int = _number()
 
 
-class Calls(SQLModel, table=True):
-    """The ledger: one usage row per request to a provider."""
-
-    __table_args__ = (
-        Index("calls_of_run", "run_id"),
-        Index("calls_of_rule", "rule_id", "id"),
-        _partial("calls_failed", "id", where="message IS NOT NULL"),
-    )
-
-    id: str = _text(primary_key=True)
-    run_id: str = _text()
-    rule_id: str = _text()
-    key: str = _text()
-    labels: str = _text()
-    step: str = _text()
-    outcome: str = _text()
-    provider: str = _text()
-    model: str = _text()
-    finish_reason: str | None = _text()
-    max_tokens: int | None = _number()
-    items: int | None = _number()
-    input_tokens: int | None = _number()
-    cached_tokens: int | None = _number()
-    output_tokens: int | None = _number()
-    reasoning_tokens: int | None = _number()
-    cost: int | None = _number()
-    reserved: int = _number()  # The worst case, which budgets count until the cost is known.
-    latency_ms: int | None = _number()
-    request_id: str | None = _text()
-    day: str = _text()
-    gated: bool  # It holds one of its provider's `max_concurrency` turns while pending.
-    settled: bool  # Its worker has had its say. A row that the sweep made `unknown` has not.
-    created_at: int = _number()
-    blocks: str | None = _text()
-    message: str | None = _text()
-    rejected_text: str | None = _text()
-
-
 class Days(SQLModel, table=True):
     """A rule's counters for one day, or all rules'. Locking these rows makes caps and budgets exact."""
 
@@ -188,14 +118,6 @@ class Batches(SQLModel, table=True):
     paused: str | None = _text()
 
 
-class Workers(SQLModel, table=True):
-    """One lease covers all of a worker's runs, so renewing it waits on no row that a job writes."""
-
-    id: str = _text(primary_key=True)
-    concurrency: int = _number()
-    lease_until: int = _number()
-
-
 class Requests(SQLModel, table=True):
     """Idempotency keys, hashed together with rule and key."""
 
@@ -224,64 +146,3 @@ class Deliveries(SQLModel, table=True):
     run_id: str = _text(primary_key=True)
     attempts: int = _number()
     due_at: int = _number()
-
-
-class Deltas(SQLModel, table=True):
-    """One commit's changes to the rollups. Appending them keeps jobs off the rollups' hot rows."""
-
-    id: str = _text(primary_key=True)
-    entries: str = _text()
-
-
-class Rollups(SQLModel, table=True):
-    """Sums of calls per period. A cube keeps some of the dimensions and leaves the others empty."""
-
-    __table_args__ = ({"sqlite_with_rowid": False},)
-
-    cube: str = _text(primary_key=True)
-    period: int = _number(primary_key=True)
-    rule_id: str = _text(primary_key=True)
-    step: str = _text(primary_key=True)
-    provider: str = _text(primary_key=True)
-    model: str = _text(primary_key=True)
-    outcome: str = _text(primary_key=True)
-    label: str = _text(primary_key=True)
-    calls: int = _number()
-    input_tokens: int = _number()
-    output_tokens: int = _number()
-    reasoning_tokens: int = _number()
-    cost: int = _number()
-    wasted_cost: int = _number()
-    unpriced_calls: int = _number()
-    latency_ms: int = _number()
-
-
-class Peaks(SQLModel, table=True):
-    """Per day, arm and cap, the longest answer: what headroom is judged from."""
-
-    day: int = _number(primary_key=True)
-    rule_id: str = _text(primary_key=True)
-    step: str = _text(primary_key=True)
-    provider: str = _text(primary_key=True)
-    model: str = _text(primary_key=True)
-    outcome: str = _text(primary_key=True)
-    max_tokens: int = _number(primary_key=True)
-    items: int = _number(primary_key=True)
-    calls: int = _number()
-    output_tokens: int = _number()
-    reasoning_tokens: int = _number()
-    peak: int = _number()
-    last_at: int = _number()
-
-
-class Reasoners(SQLModel, table=True):
-    """The models that have reported reasoning tokens."""
-
-    model: str = _text(primary_key=True)
-
-
-class Secrets(SQLModel, table=True):
-    """Signing secrets that every process must share."""
-
-    id: str = _text(primary_key=True)
-    value: str = _text()

@@ -1,0 +1,132 @@
+"""Compiling SQLAlchemy statements for the drivers, and the expressions that each database words its own way."""
+
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import orjson
+from sqlalchemy import (
+    ARRAY,
+    BigInteger,
+    BindParameter,
+    ClauseElement,
+    ColumnElement,
+    Text,
+    any_,
+    bindparam,
+    cast,
+    column,
+    func,
+    literal,
+    literal_column,
+    select,
+    type_coerce,
+)
+from sqlalchemy.dialects.postgresql import JSON
+from sqlalchemy.dialects.postgresql.asyncpg import PGCompiler_asyncpg, PGDialect_asyncpg
+from sqlalchemy.dialects.sqlite.base import SQLiteCompiler, SQLiteDialect
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+from sqlalchemy.sql.functions import FunctionElement
+
+
+class _LiteralStates(SQLCompiler):
+    """States are written into the SQL, since a planner uses a partial index only for a value it can see."""
+
+    def visit_bindparam(self, bindparam: BindParameter[Any], *args: Any, **options: Any) -> Any:
+        values = bindparam.value if bindparam.expanding else [bindparam.value]
+        if values and all(isinstance(value, Enum) for value in values):
+            options["literal_binds"] = True
+        return super().visit_bindparam(bindparam, *args, **options)  # type: ignore[no-untyped-call]
+
+
+class _PostgresCompiler(_LiteralStates, PGCompiler_asyncpg):
+    pass
+
+
+class _SqliteCompiler(_LiteralStates, SQLiteCompiler):
+    pass
+
+
+POSTGRES = PGDialect_asyncpg()  # type: ignore[no-untyped-call]
+POSTGRES.statement_compiler = _PostgresCompiler
+SQLITE = SQLiteDialect(paramstyle="qmark")
+SQLITE.statement_compiler = _SqliteCompiler
+
+
+class Compiled:
+    """A statement's text, and the order in which the driver takes its values."""
+
+    def __init__(self, statement: ClauseElement, postgres: bool) -> None:
+        compiled = statement.compile(dialect=POSTGRES if postgres else SQLITE)
+        assert isinstance(compiled, SQLCompiler)
+        self.sql = compiled.string
+        self.names = list(compiled.positiontup or ())
+        self._constants = {
+            name: bind.value for bind, name in compiled.bind_names.items() if not bind.required
+        }
+        self._postgres = postgres
+
+    def values(self, params: Mapping[str, Any]) -> list[Any]:
+        values = [params[name] if name in params else self._constants[name] for name in self.names]
+        if self._postgres:
+            return values
+        # SQLite has no arrays, so a list travels as JSON.
+        return [orjson.dumps(value).decode() if isinstance(value, list) else value for value in values]
+
+
+_compiled: dict[bool, WeakKeyDictionary[ClauseElement, Compiled]] = {
+    postgres: WeakKeyDictionary() for postgres in (True, False)
+}
+
+
+def compiled(statement: ClauseElement, postgres: bool) -> Compiled:
+    """A statement that is kept in a constant is compiled once for each database."""
+    if (found := _compiled[postgres].get(statement)) is None:
+        found = _compiled[postgres][statement] = Compiled(statement, postgres)
+    return found
+
+
+class _ByDatabase(FunctionElement[Any]):
+    """Its first argument on PostgreSQL, and its second on SQLite."""
+
+    inherit_cache = True
+
+
+@compiles(_ByDatabase)
+def _compile_by_database(element: _ByDatabase, compiler: SQLCompiler, **options: Any) -> str:
+    postgres, sqlite = element.clauses
+    return f"({compiler.process(sqlite if compiler.dialect.name == 'sqlite' else postgres, **options)})"
+
+
+def by_database(*, postgres: ColumnElement[Any], sqlite: ColumnElement[Any]) -> ColumnElement[Any]:
+    return _ByDatabase(postgres, sqlite)
+
+
+def among(text_column: Any, texts: str | list[str]) -> ColumnElement[bool]:
+    """The column is in a list, given as it is or as a parameter's name. The SQL is the same for any length."""
+    listed = bindparam(texts, type_=ARRAY(Text)) if isinstance(texts, str) else literal(texts, ARRAY(Text))
+    each = select(column("value", Text)).select_from(func.json_each(listed))
+    return by_database(postgres=text_column == any_(listed), sqlite=text_column.in_(each))
+
+
+def label(labels_column: Any, name: str) -> ColumnElement[str | None]:
+    """One label's value. `name` must have been checked against `LABEL_NAME`, since it is written into the SQL."""
+    return type_coerce(
+        by_database(
+            postgres=cast(labels_column, JSON).op("->>")(literal_column(f"'{name}'")),
+            sqlite=func.json_extract(labels_column, literal_column(f"""'$."{name}"'""")),
+        ),
+        Text,
+    )
+
+
+# Leases are judged by the database's clock, which all processes share.
+DATABASE_NOW: ColumnElement[int] = cast(
+    by_database(
+        postgres=func.extract("epoch", func.clock_timestamp()) * literal_column("1000000"),
+        sqlite=(func.julianday("now") - literal_column("2440587.5")) * literal_column("86400000000"),
+    ),
+    BigInteger,
+)

@@ -1,0 +1,66 @@
+"""Rules and their versions."""
+
+from sqlalchemy import Index
+
+from fullstop.store.tables.base import (
+    Number,
+    OptionalNumber,
+    OptionalString,
+    Row,
+    String,
+    StringKey,
+    partial_index,
+)
+
+
+class RuleLimits(Row):
+    """The columns of a rule that admitting a run and opening a call need."""
+
+    id: StringKey
+    version: String
+    daily_cap: OptionalNumber
+    daily_budget: OptionalNumber
+    timezone: String
+    reuse_seconds: Number
+    deleted: bool
+
+
+class StoredRule(RuleLimits):
+    """A rule as it is now. A deleted rule keeps its row, so that its last runs keep their limits."""
+
+    position: String
+    spec: String
+    schedule: OptionalString
+    next_run_at: OptionalNumber
+    last_tick: OptionalString
+    skipped_ticks: Number
+    updated_at: Number
+
+
+class Rules(StoredRule, table=True):
+    __table_args__ = (
+        Index("rules_listed", "position"),
+        partial_index("rules_due", "next_run_at", where="next_run_at IS NOT NULL"),
+    )
+
+
+class Version(Row):
+    """Never changed, so a run ends on the version it began with."""
+
+    id: StringKey
+    rule_id: String
+    source: String
+
+
+class Versions(Version, table=True):
+    pass
+
+
+class Reasoner(Row):
+    """A model that has reported reasoning tokens."""
+
+    model: StringKey
+
+
+class Reasoners(Reasoner, table=True):
+    pass
