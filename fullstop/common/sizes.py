@@ -20,6 +20,11 @@ TEMPLATE_WORK = 150_000_000
 TEMPLATE_STEP = 300
 MAX_TOKENS = 10_000_000
 BATCH_ITEMS = 1000
+# A workbook's size once unpacked, without its pictures. Its shared texts are held in memory.
+WORKBOOK_BYTES = 256 * 2**20
+# As many as a sheet can hold.
+SHEET_ROWS = 1_048_576
+CATALOGUE_COLUMNS = 16_384
 WAIT_SECONDS = 60
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
