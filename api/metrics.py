@@ -1,36 +1,35 @@
 """Prometheus metrics. They are read from the database, so they cover every worker and survive restarts."""
 
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
 from fullstop.common.money import UNITS_PER_USD
-from fullstop.ledger import rollups
+from fullstop.ledger import reports, rollups
 from fullstop.runtime import Runtime
 from fullstop.store import overview
-from fullstop.store.text_sql import Row
 
 _LABELS = ["provider", "model", "outcome"]
 
 
 async def render(runtime: Runtime) -> bytes:
-    await runtime.fold()
-    items, _ = await runtime.database.report(rollups.rollup, rollups.RollupQuery(_LABELS))
-    return generate_latest(_Snapshot(await runtime.database.read(overview.activity), items))
+    found = await reports.rollup(runtime, rollups.RollupQuery(_LABELS))
+    return generate_latest(_Snapshot(await runtime.database.read(overview.activity), found))
 
 
 class _Snapshot(Collector):
-    def __init__(self, activity: Row, items: list[Row]) -> None:
-        self._activity, self._items = activity, items
+    def __init__(self, activity: Any, found: rollups.Rollup) -> None:
+        self._activity, self._items = activity, found.items
 
     def collect(self) -> Iterable[Metric]:
         return [*self._gauges(), *self._counters()]
 
     def _gauges(self) -> Iterator[Metric]:
         now = self._activity
-        pending = sum(item["calls"] for item in self._items if item["outcome"] == "pending")
+        pending = sum(sums.calls for (*_, outcome), sums in self._items.items() if outcome == "pending")
         for name, value, text in (
             ("queue_depth", now["queued"], "Runs waiting for a worker."),
             ("queue_age_seconds", now["queue_age_seconds"], "Age of the oldest run waiting for a worker."),
@@ -51,13 +50,14 @@ class _Snapshot(Collector):
         cost = CounterMetricFamily("fullstop_cost_usd", "Known cost.", labels=_LABELS)
         unpriced = CounterMetricFamily("fullstop_unpriced_calls", "Calls with no known cost.", labels=_LABELS)
         latency = SummaryMetricFamily("fullstop_call_latency_seconds", "Time of calls.", labels=_LABELS)
-        for item in self._items:
-            if item["outcome"] != "pending":
-                labels = [item[name] for name in _LABELS]
-                calls.add_metric(labels, item["calls"])
-                for kind in ("input", "output", "reasoning"):
-                    tokens.add_metric([*labels, kind], item[f"{kind}_tokens"])
-                cost.add_metric(labels, item["cost"] / UNITS_PER_USD)
-                unpriced.add_metric(labels, item["unpriced_calls"])
-                latency.add_metric(labels, item["calls"], item["latency_ms"] / 1000)
+        for (provider, model, outcome), sums in self._items.items():
+            if outcome != "pending":
+                labels = [provider, model, outcome]
+                calls.add_metric(labels, sums.calls)
+                tokens.add_metric([*labels, "input"], sums.input_tokens)
+                tokens.add_metric([*labels, "output"], sums.output_tokens)
+                tokens.add_metric([*labels, "reasoning"], sums.reasoning_tokens)
+                cost.add_metric(labels, sums.cost / UNITS_PER_USD)
+                unpriced.add_metric(labels, sums.unpriced_calls)
+                latency.add_metric(labels, sums.calls, sums.latency_ms / 1000)
         yield from (calls, tokens, cost, unpriced, latency)

@@ -7,8 +7,10 @@ import psutil
 
 from fullstop import sweep
 from fullstop.common import clock
-from fullstop.ledger.deltas import Deltas
+from fullstop.ledger.fold import fold_all
 from fullstop.store.claim import claim
+from fullstop.store.deltas import Deltas
+from fullstop.store.tables.ledger import Call
 from tests.harness import ledger, until
 
 from .rig import INPUTS, STEP, fill_queue, heading, milliseconds, peak_megabytes, row, stop
@@ -122,12 +124,12 @@ def _write_usage(app, calls, with_rows=True):
     async def write(runtime):
         while chunk := [call for _, call in zip(range(20_000), calls, strict=False)]:
             await runtime.database.write(ledger.write_calls if with_rows else tally, chunk)
-            await runtime.fold()
+            await fold_all(runtime.database)
 
     def tally(tx, chunk):
         deltas = Deltas()
         for call in chunk:
-            deltas.count(call | {"labels": "{}"}, 1)
+            deltas.count(Call.model_construct(**call | {"labels": "{}"}), 1)
         deltas.append(tx)
 
     ledger.with_runtime(app, write)

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from fullstop.common.money import to_units
 from fullstop.errors import ConfigError, Problem
-from fullstop.ledger import deltas
+from fullstop.ledger.fold import fold_all
 from fullstop.queues import Queue
 from fullstop.queues.local import LocalQueue
 from fullstop.rules.plan import Plan
@@ -17,7 +17,6 @@ from fullstop.settings import Settings
 from fullstop.store import batches, calls, images, rules, schema
 from fullstop.store.admit import Request
 from fullstop.store.database import Database, Unavailable
-from fullstop.store.pools import FOLD
 from fullstop.store.tx import Tx
 
 _PLANS_KEPT = 2000
@@ -65,8 +64,7 @@ class Runtime:
 
     async def fold(self) -> None:
         """Bring the rollups up to every commit made so far."""
-        while await self.database.run(FOLD, deltas.fold):
-            pass
+        await fold_all(self.database)
 
     async def learn_reasoners(self) -> None:
         self.reasoners.update(await self.database.read(calls.reasoners))

@@ -9,14 +9,12 @@ import orjson
 
 from fullstop.common import clock, jsontext, signing
 from fullstop.common.money import total_usd, usd
-from fullstop.ledger.usage import tag
 from fullstop.rules.plan import Plan
 from fullstop.store.batches import STATUSES
 from fullstop.store.images import image_id
 from fullstop.store.text_sql import Row
 
 _IMAGE_URL_HOURS = 24
-_TOKENS = ("max_tokens", "input_tokens", "cached_tokens", "output_tokens", "reasoning_tokens")
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,35 +62,6 @@ def run(row: Row, links: Links) -> Row:
         "pruned": row["digest"] is None,
         "error": row["error"] and orjson.Fragment(row["error"]),
     }
-
-
-def call(row: Row) -> Row:
-    return {
-        **{name: row[name] for name in ("id", "run_id", "rule_id")},
-        "key": row["key"] or None,
-        "labels": orjson.loads(row["labels"]),
-        "step": row["step"],
-        "tag": tag(row["step"], row["outcome"]),
-        **{name: row[name] for name in ("outcome", "provider", "model", "finish_reason", *_TOKENS)},
-        "cost_usd": usd(row["cost"]),
-        "latency_ms": row["latency_ms"],
-        "request_id": row["request_id"],
-        "created_at": clock.rfc3339(row["created_at"]),
-        "blocks": orjson.loads(row["blocks"] or "[]"),
-        "message": row["message"] or None,
-        "rejected_text": row["rejected_text"] and json.loads(row["rejected_text"]),
-    }
-
-
-def sums(item: Row) -> Row:
-    shown = item.copy()
-    del shown["latency_ms"]
-    cost, wasted, unpriced = shown.pop("cost"), shown.pop("wasted_cost"), shown.pop("unpriced_calls")
-    shown["cost_usd"] = total_usd(cost, unpriced)
-    # Calls with no known cost may or may not be waste, so this follows the cost's own null.
-    shown["wasted_cost_usd"] = shown["cost_usd"] and usd(wasted)
-    shown["unpriced_calls"] = unpriced
-    return shown
 
 
 def batch(row: Row) -> Row:

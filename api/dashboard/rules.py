@@ -7,13 +7,14 @@ from fastapi import APIRouter, Request, Response
 
 from fullstop.common import clock, jsontext, sizes
 from fullstop.errors import Problem, invalid
+from fullstop.ledger import reports
 from fullstop.queues import job_id
 from fullstop.rules.schema import Generate
 from fullstop.store import rules, runs
 from fullstop.store.database import Unavailable
 from fullstop.store.text_sql import Row
 
-from .. import reports, rulebook, web
+from .. import rulebook, web
 from ..desk import desk_of
 from . import rule_form
 from .pages import form, page, redirect, shown_run
@@ -149,7 +150,7 @@ async def _rule(
         rule=rule,
         run=run,
         runs=[shown_run(request, row) for row in recent],
-        headroom={(item["step"], f"{item['provider']}/{item['model']}"): item for item in headroom},
+        headroom={(item.step, f"{item.provider}/{item.model}"): item for item in headroom},
         fields={f"inputs.{name}": _as_typed(value) for name, value in (rule["inputs"] | last_inputs).items()}
         | fields,
         errors=errors or {},

@@ -4,6 +4,7 @@ from fastapi import APIRouter, Request, Response
 
 from fullstop import views
 from fullstop.ledger import usage
+from fullstop.ledger import views as ledger_views
 from fullstop.store import batches, runs
 
 from .. import batching
@@ -32,7 +33,7 @@ async def run_page(run_id: str, request: Request) -> Response:
     desk = desk_of(request)
     run = shown_run(request, await desk.run(run_id))
     calls, _ = await desk.database.report(usage.page, usage.CallFilter(run=run_id), 1000, None)
-    return page(request, "run", run=run, calls=[views.call(call) for call in reversed(calls)])
+    return page(request, "run", run=run, calls=[ledger_views.call(call) for call in reversed(calls)])
 
 
 @router.post("/runs/{run_id}/cancel")

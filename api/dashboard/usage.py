@@ -3,9 +3,9 @@
 from fastapi import APIRouter, Request, Response
 
 from fullstop.errors import Problem, invalid
-from fullstop.ledger import rollups, usage
+from fullstop.ledger import reports, rollups, usage, views
 
-from .. import reports, web
+from .. import web
 from ..desk import desk_of
 from ..routes.usage import download, streamed
 from .pages import page
@@ -52,7 +52,7 @@ async def usage_page(request: Request) -> Response:
         query = _query(fields)
     except Problem as problem:
         return page(request, "usage", 422, fields=fields, errors=errors_by_field(problem, fields))
-    found = await reports.rollup(runtime, query)
+    found = views.rollup(await reports.rollup(runtime, query))
     ranking = await reports.model_ranking(runtime, query.wanted) if not fields["outcome"] else []
     shown = {"items": found["items"][:_ROWS_SHOWN], "count": len(found["items"]), "total": found["total"]}
     return page(
@@ -63,7 +63,7 @@ async def usage_page(request: Request) -> Response:
 @router.get("/rollups.csv")
 async def rollups_csv(request: Request) -> Response:
     query = _query(_fields(request))
-    text = reports.rollup_csv(query, await reports.rollup(desk_of(request).runtime, query))
+    text = reports.rollup_csv(await reports.rollup(desk_of(request).runtime, query))
     return Response(_BOM + text, headers=download("rollups"))
 
 

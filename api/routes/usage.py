@@ -6,11 +6,10 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
-from fullstop import views
 from fullstop.client import results
-from fullstop.ledger import rollups, usage
+from fullstop.ledger import reports, rollups, usage, views
 
-from .. import reports, web
+from .. import web
 from ..desk import desk_of
 
 router = APIRouter(prefix="/usage", tags=["usage"])
@@ -89,8 +88,8 @@ async def get_rollups(
     )
     found = await reports.rollup(desk_of(request).runtime, query)
     if format == "csv":
-        return Response(reports.rollup_csv(query, found), headers=download("rollups"))
-    return web.answer(found)
+        return Response(reports.rollup_csv(found), headers=download("rollups"))
+    return web.answer(views.rollup(found))
 
 
 @router.get("/headroom", response_model=results.Page[results.Headroom])

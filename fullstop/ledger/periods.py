@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from datetime import datetime, time, timedelta
 from zoneinfo import ZoneInfo
 
-# Every time zone's offset is a whole number of quarter hours, so any local day or hour is made of these.
-QUARTER, HOUR, DAY = 900, 3600, 86_400
+from fullstop.store.deltas import QUARTER
+
+HOUR, DAY = 3600, 86_400
 GRAINS = (DAY, 4 * HOUR, HOUR, QUARTER)
 _GRAIN_SHIFT = 10**12
 

@@ -6,30 +6,52 @@ end, and the mixes of labels that no cube keeps, come from the rows themselves.
 
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
-from itertools import chain, repeat
+from itertools import chain, repeat, starmap
 from operator import add, itemgetter, neg
 from typing import Any
+
+from sqlalchemy import (
+    ARRAY,
+    BigInteger,
+    FromClause,
+    bindparam,
+    case,
+    func,
+    literal,
+    literal_column,
+    select,
+    true,
+)
+from sqlmodel import col
 
 from fullstop.common import clock
 from fullstop.errors import invalid
 from fullstop.ledger import periods
-from fullstop.ledger.deltas import CUBES, DIMENSIONS, MEASURES
+from fullstop.ledger.sums import CUBES, MEASURES, Sums, total
 from fullstop.ledger.usage import CallFilter, tag
 from fullstop.rules.schema import LABEL_NAME
-from fullstop.store.pages import Where, label_sql
-from fullstop.store.text_sql import Row
+from fullstop.store.deltas import DIMENSIONS, QUARTER
+from fullstop.store.rows import shape_of
+from fullstop.store.sql import among, label
+from fullstop.store.tables import ledger
+from fullstop.store.tables.ledger import Calls, Outcome, Rollups
 from fullstop.store.tx import Tx
 
 _COLUMNS = {name.removesuffix("_id"): (name,) for name in DIMENSIONS} | {"tag": ("step", "outcome")}
-_OF_ROWS = {
-    "calls": "1",
-    "wasted_cost": "CASE WHEN outcome <> 'ok' THEN cost END",
-    "unpriced_calls": "CASE WHEN cost IS NULL THEN 1 END",
+_CALLS, _ROLLUPS = shape_of(ledger.Call).table, shape_of(ledger.Rollup).table
+_OF_ROWS: dict[str, Any] = {
+    "calls": literal_column("1"),
+    "wasted_cost": case((col(Calls.outcome) != Outcome.OK, col(Calls.cost))),
+    "unpriced_calls": case((col(Calls.cost).is_(None), literal_column("1"))),
 }
-_TOTALS = ", ".join(f"CAST(sum({name}) AS BIGINT)" for name in MEASURES)
-_QUARTER = periods.QUARTER * clock.SECOND
+_DAYS = (col(Rollups.cube) == "total", col(Rollups.period) >= periods.period(periods.DAY, 0))
+_FIRST_AND_LAST_DAY = select(
+    select(func.min(Rollups.period)).where(*_DAYS).scalar_subquery(),
+    select(func.max(Rollups.period)).where(*_DAYS).scalar_subquery(),
+)
+_QUARTER = QUARTER * clock.SECOND
 # A cell is the start of its day or hour, its columns' values, and its measures.
 Cells = Iterator[tuple[Any, ...]]
 
@@ -54,29 +76,36 @@ class RollupQuery:
         self.labels = [name.removeprefix("label.") for name in self.by if name.startswith("label.")]
 
 
+@dataclass
+class Rollup:
+    by: list[str]
+    # Keyed by the values of `by`. Latest first, then dearest first.
+    items: dict[tuple[Any, ...], Sums]
+    total: Sums
+
+
 def names_in(by: str) -> list[str]:
     return [name.strip() for name in by.split(",") if name.strip()]
 
 
-def rollup(tx: Tx, query: RollupQuery) -> tuple[list[Row], Row]:
-    """The items and their total, with money in ticks. Fold first, or the last second's calls are missed."""
+def rollup(tx: Tx, query: RollupQuery) -> Rollup:
+    """Fold first, or the last second's calls are missed."""
     sums: dict[tuple[Any, ...], Any] = {}
     width = len(MEASURES)
     for cell in _cells(tx, query):
         key, values = cell[:-width], cell[-width:]
         sums[key] = tuple(map(add, sums[key], values)) if key in sums else values
-    # Latest first, then dearest first. An answer can have 100,000 items, so it is built by column.
+    # An answer can have 100,000 items, so it is built by column.
     cost, calls = MEASURES.index("cost"), MEASURES.index("calls")
     cells = [
         (key[0], values[cost], values[calls], key, values) for key, values in sums.items() if values[calls]
     ]
     cells.sort(key=itemgetter(0, 1, 2), reverse=True)
     keys, measures = [cell[3] for cell in cells], [cell[4] for cell in cells]
-    columns = [*(map(_reader(query, name), keys) for name in query.by), *zip(*measures, strict=True)]
-    names = (*query.by, *MEASURES)
-    items = list(map(dict, map(zip, repeat(names), zip(*columns, strict=True))))
-    total = [sum(column) for column in zip(*sums.values(), strict=True)] or [0] * width
-    return items, dict(zip(MEASURES, total, strict=True))
+    columns = [map(_reader(query, name), keys) for name in query.by]
+    groups = zip(*columns, strict=True) if columns else repeat((), len(keys))
+    items = dict(zip(groups, starmap(Sums, measures), strict=True))
+    return Rollup(query.by, items, Sums(*map(sum, zip(*sums.values(), strict=True))))
 
 
 def _reader(query: RollupQuery, name: str) -> Callable[[tuple[Any, ...]], Any]:
@@ -98,9 +127,7 @@ def _reader(query: RollupQuery, name: str) -> Callable[[tuple[Any, ...]], Any]:
 
 
 def _cells(tx: Tx, query: RollupQuery) -> Cells:
-    days = "FROM rollups WHERE cube = 'total' AND period >= :days"
-    sql = f"SELECT (SELECT min(period) {days}), (SELECT max(period) {days})"
-    ((first, last),) = tx.text_run(sql, days=periods.period(periods.DAY, 0))
+    ((first, last),) = tx.execute(_FIRST_AND_LAST_DAY)
     if first is None:
         return iter(())
     wanted = query.wanted
@@ -130,60 +157,70 @@ def _cube(query: RollupQuery) -> str | None:
 
 def _from_cubes(tx: Tx, query: RollupQuery, cube: str, start: int, end: int) -> Cells:
     pairs = [
-        (period, slot)
+        (period, slot if query.unit else 0)
         for slot, slot_end in periods.slots(start, end, query.unit, query.timezone)
         for period in periods.cover(max(slot, start), min(slot_end, end))
     ]
-    params = {
-        "periods": [period for period, _ in pairs],
-        "slots": [slot for _, slot in pairs],
-        "pairs": pairs,
-    }
-    asked = (
-        "unnest(CAST(:periods AS BIGINT[]), CAST(:slots AS BIGINT[])) AS asked(wanted, slot)"
-        if tx.postgres
-        else "(SELECT json_extract(value, '$[0]') AS wanted, json_extract(value, '$[1]') AS slot"
-        " FROM json_each(:pairs) LIMIT -1) AS asked"
-    )
-    label = next(iter(query.wanted.labels.values()), None)
+    asked = _as_table(tx, pairs)
+    value = next(iter(query.wanted.labels.values()), None)
     # The calls without a label are what the labelled ones leave of the total. One statement reads both,
     # since a fold between two would show labelled calls as unlabelled.
-    with_rest = query.labels and label is None
-    where = Where().add("cube IN (?, 'total')" if with_rest else "cube = ?", cube)
-    where.add("period = wanted").add("label = ?", label)
-    for column, value in query.wanted.dimensions().items():
-        where.add(f"{column} = ?", value)
-    columns = ["CASE WHEN cube <> 'total' THEN label END"] if query.labels else query.columns
-    groups = ", ".join(["slot" if query.unit else "0 * period", *columns])
-    found = f"rollups WHERE {where}"
+    with_rest = query.labels and value is None
+    equal = query.wanted.dimensions() | ({} if value is None else {"label": value})
+    rows = select(_ROLLUPS).where(
+        among(Rollups.cube, [cube, "total"]) if with_rest else col(Rollups.cube) == cube,
+        *(_ROLLUPS.c[name] == wanted for name, wanted in equal.items()),
+    )
+    found: FromClause
     if tx.postgres:
         # This makes it look up each period. Left to itself, it scans all history for a few hundred.
-        found = f"LATERAL (SELECT * FROM {found} OFFSET 0) AS found"
-    sql = f"SELECT {groups}, {_TOTALS} FROM {asked} CROSS JOIN {found} GROUP BY {groups}"
-    cells = list(map(tuple, tx.text_run(sql, **params, **where.params)))
+        found = rows.where(col(Rollups.period) == asked.c.period).offset(0).lateral()
+        joined = asked.join(found, true())
+    else:
+        # SQLite keeps the order of an outer join's tables. An empty period gives a row of no calls.
+        found = _ROLLUPS
+        joined = asked.outerjoin(found, (found.c.period == asked.c.period) & rows.whereclause)
+    columns: list[Any] = [found.c[name] for name in query.columns]
+    if query.labels:
+        columns = [case((found.c.cube != literal_column("'total'"), found.c.label))]
+    groups = [asked.c.slot, *columns]
+    statement = select(*groups, *(total(found.c[name]) for name in MEASURES)).select_from(joined)
+    cells = list(map(tuple, tx.execute(statement.group_by(*groups))))
     yield from cells
     if with_rest:
         yield from ((slot, None, *map(neg, values)) for slot, value, *values in cells if value is not None)
 
 
+def _as_table(tx: Tx, pairs: list[tuple[int, int]]) -> FromClause:
+    if tx.postgres:
+        arrays = (literal(list(numbers), ARRAY(BigInteger)) for numbers in zip(*pairs, strict=True))
+        return func.unnest(*arrays).table_valued("period", "slot").render_derived()
+    each = func.json_each(bindparam("pairs", pairs)).table_valued("value")
+    period, slot = (func.json_extract(each.c.value, f"$[{i}]") for i in range(2))
+    # A limit makes SQLite read each pair once, and not once for each row that it finds.
+    return select(period.label("period"), slot.label("slot")).limit(len(pairs)).subquery()
+
+
 def _from_rows(tx: Tx, query: RollupQuery, since: int, until: int) -> Cells:
     if since >= until:
         return
-    where = query.wanted.where(tx).add("id >= ?", clock.first_id_at(since))
-    where.add("id < ?", clock.first_id_at(until))
     # Grouping by the labels' whole text reads them once per group, not once per row. They come first
     # because SQLite sorts fastest when the first column tells most rows apart.
-    columns = [*(["labels"] if query.labels else []), *query.columns]
-    quarter = f"created_at / {_QUARTER}" if query.unit else "0"
-    grouped = [*columns, quarter] if query.unit else columns
-    sums = [f"coalesce(sum({_OF_ROWS.get(name, name)}), 0) AS {name}" for name in MEASURES]
-    inner = f"SELECT {', '.join([*columns, *sums])}, {quarter} AS quarter FROM calls WHERE {where}"
-    inner += f" GROUP BY {', '.join(grouped)}" if grouped else ""
-    groups = ", ".join(["quarter", *query.columns, *(label_sql(tx, name) for name in query.labels)])
-    rows = tx.text_run(f"SELECT {groups}, {_TOTALS} FROM ({inner}) AS sums GROUP BY {groups}", **where.params)
+    columns: list[Any] = [_CALLS.c[name] for name in (*(["labels"] if query.labels else []), *query.columns)]
+    if query.unit:
+        columns.append((_CALLS.c.created_at // literal_column(str(_QUARTER), BigInteger)).label("quarter"))
+    measures = (func.sum(_OF_ROWS.get(name, _CALLS.c.get(name))).label(name) for name in MEASURES)
+    conditions = replace(query.wanted, since=since, until=until).conditions()
+    inner = select(*columns, *measures).where(*conditions).group_by(*columns).subquery()
+    groups = [*(inner.c[name] for name in query.columns), *(label(inner.c.labels, n) for n in query.labels)]
+    totals = [total(inner.c[name]) for name in MEASURES]
+    if not query.unit:
+        yield from ((0, *row) for row in tx.execute(select(*groups, *totals).group_by(*groups)))
+        return
     slots: dict[int, int] = {}
-    for number, *rest in rows:
+    groups.insert(0, inner.c.quarter)
+    for number, *rest in tx.execute(select(*groups, *totals).group_by(*groups)):
         if number not in slots:
-            start = number * periods.QUARTER
+            start = number * QUARTER
             slots[number] = next(periods.slots(start, start + 1, query.unit, query.timezone))[0]
         yield slots[number], *rest

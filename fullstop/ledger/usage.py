@@ -2,9 +2,14 @@
 
 from dataclasses import dataclass, field
 
+from sqlalchemy import ColumnElement, select
+from sqlmodel import col
+
 from fullstop.common import clock
 from fullstop.store import pages
-from fullstop.store.text_sql import Row
+from fullstop.store.sql import label
+from fullstop.store.tables.ledger import Call, Calls
+from fullstop.store.tables.runs import Markers
 from fullstop.store.tx import Tx
 
 
@@ -30,21 +35,22 @@ class CallFilter:
             name: value for name, value in (named | {"outcome": self.outcome}).items() if value is not None
         }
 
-    def where(self, tx: Tx) -> pages.Where:
-        where = pages.Where().add("run_id = ?", self.run)
-        for column, value in self.dimensions().items():
-            where.add(f"{column} = ?", value)
-        for name, value in self.labels.items():
-            where.label(tx, name, value)
-        where.add("id >= ?", None if self.since is None else clock.first_id_at(self.since))
-        where.add("id < ?", None if self.until is None else clock.first_id_at(self.until))
+    def conditions(self) -> list[ColumnElement[bool]]:
+        found = [getattr(Calls, name) == value for name, value in self.dimensions().items()]
+        found += [label(Calls.labels, name) == value for name, value in self.labels.items()]
+        if self.run is not None:
+            found.append(Calls.run_id == self.run)
+        if self.since is not None:
+            found.append(Calls.id >= clock.first_id_at(self.since))
+        if self.until is not None:
+            found.append(Calls.id < clock.first_id_at(self.until))
         # These change no answer. They lead the planner to a small index.
         if self.outcome == "pending":
-            where.add("run_id IN (SELECT run_id FROM markers WHERE state = 'running')")
+            found.append(col(Calls.run_id).in_(select(col(Markers.run_id))))
         elif self.outcome not in (None, "ok"):
-            where.add("message IS NOT NULL")
-        return where
+            found.append(col(Calls.message).is_not(None))
+        return found
 
 
-def page(tx: Tx, wanted: CallFilter, limit: int, cursor: str | None) -> tuple[list[Row], str | None]:
-    return pages.page(tx, "calls", wanted.where(tx), limit, cursor)
+def page(tx: Tx, wanted: CallFilter, limit: int, cursor: str | None) -> tuple[list[Call], str | None]:
+    return pages.newest_first(tx, Call, wanted.conditions(), limit, cursor)

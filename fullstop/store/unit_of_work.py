@@ -11,9 +11,9 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from fullstop.common import clock, jsontext
-from fullstop.ledger import deltas
-from fullstop.store import brake, days
+from fullstop.store import brake, days, deltas
 from fullstop.store.gates import Gates
+from fullstop.store.tables.ledger import Call
 from fullstop.store.text_sql import Row
 from fullstop.store.tx import Tx
 
@@ -91,7 +91,7 @@ class UnitOfWork:
 
     def _count_call(self, call: Row, sign: int) -> None:
         self.days.count_call(call, sign)
-        self._deltas.count(call, sign)
+        self._deltas.count(Call.model_construct(**call), sign)
 
     def close(self) -> None:
         tx = self.tx

@@ -13,6 +13,7 @@ from zoneinfo import ZoneInfo
 
 from fullstop.common import clock
 from fullstop.ledger import rollups
+from fullstop.ledger.fold import fold_all
 from tests.harness import ledger
 from tests.harness.replies import answer, cut_off, failure
 from tests.harness.stack import step
@@ -124,12 +125,12 @@ def test_labelled_calls_never_show_as_unlabelled_while_more_arrive(start):
         async def write():
             for _ in range(200):
                 await runtime.database.write(ledger.write_calls, [call()])
-                await runtime.fold()
+                await fold_all(runtime.database)
 
         writing, seen = asyncio.create_task(write()), set()
         while not writing.done():
-            items, _ = await runtime.database.report(rollups.rollup, rollups.RollupQuery(["label.customer"]))
-            seen |= {item["label.customer"] for item in items}
+            found = await runtime.database.report(rollups.rollup, rollups.RollupQuery(["label.customer"]))
+            seen |= {customer for (customer,) in found.items}
         await writing
         return seen
 

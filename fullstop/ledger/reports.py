@@ -3,27 +3,27 @@
 from collections.abc import AsyncIterator
 from dataclasses import fields
 
-from fullstop import views
 from fullstop.client import results
 from fullstop.common import clock, spreadsheet
-from fullstop.ledger import headroom, ranking, rollups, usage
+from fullstop.ledger import headroom, ranking, rollups, usage, views
+from fullstop.ledger.fold import fold_all
 from fullstop.runtime import Runtime
-from fullstop.store.text_sql import Row
 
 HEADROOM_DAYS = 7
 _CALL_COLUMNS = [field.name for field in fields(results.Call) if field.name != "rejected_text"]
 _SUM_COLUMNS = [field.name for field in fields(results.Sums)]
 
 
-async def rollup(runtime: Runtime, query: rollups.RollupQuery) -> Row:
-    await runtime.fold()
-    items, total = await runtime.database.report(rollups.rollup, query)
-    return {"items": [views.sums(item) for item in items], "total": views.sums(total)}
+async def rollup(runtime: Runtime, query: rollups.RollupQuery) -> rollups.Rollup:
+    await fold_all(runtime.database)
+    return await runtime.database.report(rollups.rollup, query)
 
 
-def rollup_csv(query: rollups.RollupQuery, found: Row) -> str:
-    columns = query.by + _SUM_COLUMNS
-    return spreadsheet.lines([columns, *([item[name] for name in columns] for item in found["items"])])
+def rollup_csv(found: rollups.Rollup) -> str:
+    columns = found.by + _SUM_COLUMNS
+    return spreadsheet.lines(
+        [columns, *([item[name] for name in columns] for item in views.rollup(found)["items"])]
+    )
 
 
 async def calls_csv(
@@ -41,14 +41,14 @@ async def calls_csv(
             return
 
 
-async def cap_headroom(runtime: Runtime, rule: str | None, since: int | None) -> list[Row]:
-    await runtime.fold()
+async def cap_headroom(runtime: Runtime, rule: str | None, since: int | None) -> list[headroom.Headroom]:
+    await fold_all(runtime.database)
     await runtime.learn_reasoners()
     since = clock.now() - HEADROOM_DAYS * clock.DAY if since is None else since
     peaks = await runtime.database.report(headroom.peaks, rule, since)
-    return headroom.judge(peaks, await runtime.plans(row["version"] for row in peaks), runtime.reasoners)
+    return headroom.judge(peaks, await runtime.plans(peaks), runtime.reasoners)
 
 
-async def model_ranking(runtime: Runtime, wanted: usage.CallFilter) -> list[Row]:
-    await runtime.fold()
+async def model_ranking(runtime: Runtime, wanted: usage.CallFilter) -> list[ranking.Ranking]:
+    await fold_all(runtime.database)
     return await runtime.database.report(ranking.rank, wanted)
