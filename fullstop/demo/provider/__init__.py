@@ -1,67 +1,88 @@
-"""The demo's simulated provider. It speaks the chat and images wires on loopback, and obeys the cap."""
+"""A simulated provider on loopback, for the demo, the tests and the benchmarks.
+
+It speaks every wire without streaming, obeys the cap, and has batches, caching and background calls.
+"""
 
 import asyncio
-import base64
-import json
-import random
-import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from aiohttp import web
+from aiohttp.typedefs import Middleware
 
-_LINES = (
-    "Made to be lifted, built to be kept: {}.",
-    "Some wins deserve more than a handshake. Give them {}.",
-    "Engraved by Friday and on the shelf for good: {}.",
-)
-_PICTURE = """<svg xmlns="http://www.w3.org/2000/svg" width="480" height="360" viewBox="0 0 480 360">
-<rect width="480" height="360" fill="hsl({hue} 45% 24%)"/><g fill="#f2c14e">
-<path d="M180 70h120v70a60 60 0 0 1-120 0z"/><path d="M228 196h24v44h32v22h-88v-22h32z"/></g>
-<path d="M180 92h-30q0 60 42 66M300 92h30q0 60-42 66" fill="none" stroke="#f2c14e" stroke-width="10"/>
-<text x="240" y="318" fill="#fff" font-family="sans-serif" font-size="16" text-anchor="middle">Simulated picture</text>
-</svg>"""
+from fullstop.demo.provider import writer
+from fullstop.demo.provider.batches import WIRES, Batches, not_found
+from fullstop.demo.provider.models import Models, Reply
+from fullstop.demo.provider.wires import Answer, Json, Question, read_question
+
+
+class SimulatedProvider:
+    def __init__(
+        self,
+        write: Callable[[Question], Answer] = writer.write,
+        call_seconds: float = 1,
+        batch_seconds: float | None = 1,
+    ) -> None:
+        self.call_seconds = call_seconds
+        self.models = Models(write)
+        self.batches = Batches(self.models, batch_seconds)
+        # The background responses, as a poll would show them now.
+        self.responses: dict[str, Json] = {}
+
+    @asynccontextmanager
+    async def serving(self, *middlewares: Middleware) -> AsyncIterator[str]:
+        """Gives its address, without the `/v1` that OpenAI's base URL ends in."""
+        app = web.Application(client_max_size=2**29, middlewares=middlewares)
+        app.add_routes(web.post(path, self._call) for path in (*WIRES, "/v1/messages"))
+        app.add_routes(self.batches.routes())
+        app.router.add_post("/v1beta/models/{model}:generateContent", self._call)
+        app.router.add_post("/v1beta/models/{model}:streamGenerateContent", self._call)
+        app.router.add_get("/v1/responses/{id}", self._poll)
+        app.router.add_post("/v1/responses/{id}/cancel", self._cancel)
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+        await runner.setup()
+        await web.TCPSite(runner, "127.0.0.1", 0).start()
+        try:
+            yield f"http://127.0.0.1:{runner.addresses[0][1]}"
+        finally:
+            await runner.cleanup()
+
+    async def _call(self, request: web.Request) -> web.Response:
+        model = request.match_info.get("model")
+        wire = WIRES.get(request.path, "gemini" if model else "anthropic")
+        question = read_question(wire, await request.json(), model)
+        reply = self.models.answer(question)
+        if question.body.get("background") and reply.status == 200:
+            name = reply.body["id"]
+            self.responses[name] = reply.body | {"status": "queued", "output": [], "usage": None}
+            asyncio.get_running_loop().call_later(self.call_seconds, self._finish, reply)
+            return web.json_response(self.responses[name])
+        await asyncio.sleep(self.call_seconds)
+        self.models.begin(reply)
+        return web.json_response(reply.body, status=reply.status)
+
+    def _finish(self, reply: Reply) -> None:
+        self.models.begin(reply)
+        if self.responses[reply.body["id"]]["status"] == "queued":
+            self.responses[reply.body["id"]] = reply.body
+
+    def _response(self, request: web.Request) -> Json:
+        if (response := self.responses.get(request.match_info["id"])) is None:
+            raise not_found()
+        return response
+
+    async def _poll(self, request: web.Request) -> web.Response:
+        return web.json_response(self._response(request))
+
+    async def _cancel(self, request: web.Request) -> web.Response:
+        response = self._response(request)
+        if response["status"] == "queued":
+            response["status"] = "cancelled"
+        return web.json_response(response)
 
 
 @asynccontextmanager
 async def simulated_provider() -> AsyncIterator[str]:
     """Gives its base URL."""
-    app = web.Application(client_max_size=2**27)
-    app.add_routes([web.post("/v1/chat/completions", _chat), web.post("/v1/images/{kind}", _image)])
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
-    await runner.setup()
-    await web.TCPSite(runner, "127.0.0.1", 0).start()
-    try:
-        yield f"http://127.0.0.1:{runner.addresses[0][1]}/v1"
-    finally:
-        await runner.cleanup()
-
-
-async def _chat(request: web.Request) -> web.Response:
-    body = await request.json()
-    await asyncio.sleep(1)
-    prompt, cap = str(body["messages"][-1]["content"]), body["max_tokens"]
-    subject = re.search(r"(?:Describe|for) (.{1,80}?)(?: for |\.|$)", prompt)
-    lines = [line.format(subject[1] if subject else "this") for line in _LINES]
-    count = re.search(r"\b(\d) captions", prompt)
-    text = (
-        json.dumps({"captions": lines[: int(count[1]) if count else 1]})
-        if "response_format" in body
-        else " ".join(lines)
-    )
-    reasoning = min(380 if body["model"] == "thinker" else 0, cap)
-    needed = reasoning + len(text) // 4
-    usage = {"prompt_tokens": 20 + len(prompt) // 4, "completion_tokens": min(needed, cap)}
-    choice = {
-        "message": {"content": text[: (cap - reasoning) * 4 + 3]},
-        "finish_reason": "length" if needed > cap else "stop",
-    }
-    return web.json_response(
-        {"choices": [choice], "usage": usage | {"completion_tokens_details": {"reasoning_tokens": reasoning}}}
-    )
-
-
-async def _image(_: web.Request) -> web.Response:
-    await asyncio.sleep(0.8)
-    picture = base64.b64encode(_PICTURE.format(hue=random.randrange(180, 330)).encode()).decode()
-    return web.json_response({"data": [{"b64_json": picture, "media_type": "image/svg+xml"}]})
+    async with SimulatedProvider().serving() as address:
+        yield f"{address}/v1"
