@@ -52,7 +52,8 @@ class Table:
     sheet: str | None = None
     other_sheets: list[str] = field(default_factory=list)
     is_json: bool = False
-    # Semicolons separate cells in the countries where 1.234 means over a thousand.
+    # Whether the text 1.234 may mean over a thousand: it does in the countries that separate cells with
+    # semicolons, and a workbook does not say where it was typed.
     may_group_with_points: bool = False
 
     def error(self, line: int, message: str) -> CatalogueError:

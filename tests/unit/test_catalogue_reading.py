@@ -240,6 +240,12 @@ def test_a_workbook_is_read_as_its_sheet_shows_it():
     )
 
 
+def test_a_workbooks_number_is_sure_and_the_same_digits_as_text_are_not():
+    rule = {"read": ["n"], "defaults": {"n": 1}, "file": "a.xlsx"}
+    assert rows(workbook(["sku", "n"], ["a", 1.125]), **rule) == {"a": {"n": 1.125}}
+    assert "can mean two numbers" in refusal(workbook(["sku", "n"], ["a", "1.125"]), **rule)
+
+
 def test_a_formula_gives_its_saved_value():
     import xlsxwriter
 
