@@ -4,7 +4,6 @@
 """
 
 import asyncio
-import random
 import sys
 from functools import cache
 
@@ -22,7 +21,7 @@ def response(kind):
         "text": lambda: replies.answer(TEXT),
         "cut": replies.cut_off,
         "stream": lambda: Reply(replies.sse(replies.events("chat", ["word "] * 30_000))),
-        "image": lambda: replies.picture(random.Random(1).randbytes(5 * 2**20)),
+        "image": lambda: replies.picture(replies.noise(1322)),
     }[kind]().content()
     return b"HTTP/1.1 200 OK\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n%b" % (
         len(reply),

@@ -1,12 +1,24 @@
 """What providers answer, on each wire, plain or streamed."""
 
 import base64
+import io
 import json
+import random
+
+from PIL import Image
 
 from .provider import Reply
 
+
+def noise(side, kind="PNG"):
+    """A real picture. Noise does not compress, so a PNG takes three bytes a pixel."""
+    pixels = random.Random(1).randbytes(3 * side * side)
+    Image.frombytes("RGB", (side, side), pixels).save(file := io.BytesIO(), kind)
+    return file.getvalue()
+
+
 WIRES = {"chat": "openai", "responses": "openai-responses", "anthropic": "anthropic", "gemini": "gemini"}
-PNG = b"\x89PNG\r\n\x1a\n" + bytes(range(256))
+PNG = noise(8)
 PNG_URL = "data:image/png;base64," + base64.b64encode(PNG).decode()
 _WORDS = {
     "chat": {"whole": "stop", "cut": "length", "refused": "content_filter", "odd": "tool_calls"},

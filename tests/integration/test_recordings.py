@@ -1,12 +1,14 @@
 """Responses that real providers sent, replayed through a running worker. Their labels are model-labelled."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 
 from tests.conftest import serve_only
 from tests.harness.provider import Reply
+from tests.harness.replies import PNG_URL
 from tests.harness.stack import step
 
 RECORDINGS = Path(__file__).parents[3] / "shared" / "responses"
@@ -21,6 +23,8 @@ _PROVIDERS = {"openai-chat": "openai", "openai-responses": "openai-responses", "
 def test_a_recording_gets_its_expected_outcome_text_and_tokens(app, provider, path):
     recorded, folder = json.loads(path.read_text()), path.parent.name
     content = recorded.get("stream") or recorded.get("body_prefix", "") + json.dumps(recorded["body"])
+    # The recordings keep only the start of each picture.
+    content = re.sub(r'(?<="b64_json": ")[^"]+', PNG_URL.partition(",")[2], content)
     script = provider.script(Reply(content, recorded["status"], recorded.get("headers", {})))
     arm = {"model": f"{_PROVIDERS.get(folder, folder)}/{script.name}", "stream": "stream" in recorded}
     run = app.run(
