@@ -33,7 +33,7 @@ def say(text: str = "", err: bool = False) -> None:
 
 
 def show_json(value: Any) -> None:
-    text = json.dumps(value, indent=2, ensure_ascii=False)
+    text = json.dumps(value, indent=2, ensure_ascii=not sys.stdout.encoding.lower().startswith("utf"))
     print(_CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
 
 
