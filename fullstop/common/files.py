@@ -1,6 +1,7 @@
 """Reading the files users write: rules, settings and catalogues."""
 
 import json
+import re
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,12 @@ from typing import Any, TextIO
 
 from fullstop.common.sizes import check_shape
 from fullstop.errors import ConfigError
+
+_TEXT = "tag:yaml.org,2002:str"
+_LEADING_ZERO = re.compile(r"0\d+")
+# Colours, product codes and telephone numbers that YAML would take for numbers.
+_CODE = re.compile(r"\+\d+|\d+[eE]\d+|0[xob]\w+")
+_HASH_WORD = re.compile(r"[ \t:]*(?:\r?\n( *))?(#[^\s#]+)")
 
 
 @contextmanager
@@ -63,14 +70,16 @@ def _parse_yaml(text: str) -> Any:
     class Constructor(SafeConstructor):
         """Keeps what the user typed where JSON has no such type: dates, and keys such as 007."""
 
+        def construct_document(self, node: Any) -> Any:
+            _keep_as_typed(node, None, text, set(), is_data=False)
+            return super().construct_document(node)
+
         def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-            for key, value in node.value:
+            for key, _ in node.value:
                 if key.id != "scalar":
                     raise ValueError(f"line {key.start_mark.line + 1}: quote a value that starts with {{{{")
                 if key.value != "<<":
-                    key.tag = "tag:yaml.org,2002:str"
-                if value.id == "scalar" and value.value.isdigit() and value.value[:-1].startswith("0"):
-                    value.tag = "tag:yaml.org,2002:str"
+                    key.tag = _TEXT
             return super().construct_mapping(node, deep)
 
     Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
@@ -83,3 +92,35 @@ def _parse_yaml(text: str) -> Any:
         raise ValueError(f"line {error.problem_mark.line + 1}: {name}") from None
     except YAMLError as error:
         raise ValueError(" ".join(str(error).replace('in "<unicode string>", ', "at ").split())) from None
+
+
+def _keep_as_typed(node: Any, key: Any, text: str, seen: set[int], is_data: bool) -> None:
+    """Keep codes as text, and refuse a value that a `#` would cut short. `key` is the value's own."""
+    if id(node) in seen:
+        return
+    seen.add(id(node))
+    if node.id == "mapping":
+        for name, value in node.value:
+            if name.id == "scalar":
+                _keep_as_typed(value, name, text, seen, is_data or name.value in ("inputs", "enum", "const"))
+    elif node.id == "sequence":
+        for item in node.value:
+            _keep_as_typed(item, None, text, seen, is_data)
+    elif node.style is None:
+        if _LEADING_ZERO.fullmatch(node.value) or (is_data and _CODE.fullmatch(node.value)):
+            node.tag = _TEXT
+        if node.tag == _TEXT or not node.value:
+            _refuse_hash_word(node, key, text)
+
+
+def _refuse_hash_word(node: Any, key: Any, text: str) -> None:
+    """`#trophy` starts a comment as `# a comment` does, but after a value it is seldom meant as one."""
+    end = key.end_mark if key and not node.value else node.end_mark
+    if not (found := _HASH_WORD.match(text, end.index)):
+        return
+    on_next_line = found[1] is not None
+    if not on_next_line or (key and node.value and len(found[1]) > key.start_mark.column):
+        raise ValueError(
+            f"line {end.line + 1 + on_next_line}: YAML would drop {found[2][:40]} and the rest of the line as a"
+            " comment. Quote the whole value, or put a space after the # if it is a comment"
+        )
