@@ -4,10 +4,11 @@ Jinja's own sandbox hides Python's internals but lets a template loop and alloca
 template may use a listed set of statements, filters and methods, and each is charged before it runs.
 """
 
+import asyncio
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from jinja2 import StrictUndefined, TemplateRuntimeError, TemplateSyntaxError, Undefined, nodes, pass_context
 from jinja2.runtime import Context, LoopContext
@@ -30,6 +31,14 @@ _METHODS: dict[type, set[str]] = {
 _LOOP = {"first", "index", "index0", "last", "length", "revindex", "revindex0"}
 _STATEMENTS = (nodes.Output, nodes.If, nodes.For, nodes.Assign)
 _work_left: ContextVar[list[int]] = ContextVar("work_left")
+_work_on_the_loop: ContextVar[list[int] | None] = ContextVar("work_on_the_loop", default=None)
+# A few milliseconds.
+_QUICK_WORK = 1_000_000
+T = TypeVar("T")
+
+
+class _TooSlowForTheLoop(BaseException):
+    """Not an Exception, so that it is never taken for a template's error."""
 
 
 class Missing(StrictUndefined):
@@ -42,13 +51,32 @@ class Missing(StrictUndefined):
 
 
 def start_meter() -> None:
-    _work_left.set([sizes.TEMPLATE_WORK])
+    _work_left.set(_work_on_the_loop.get() or [sizes.TEMPLATE_WORK])
+
+
+async def without_blocking(render: Callable[..., T], *args: Any) -> T:
+    """Call what renders templates: at once if that is quick, as it mostly is, and otherwise on a thread."""
+    token = _work_on_the_loop.set([_QUICK_WORK])
+    try:
+        return render(*args)
+    except _TooSlowForTheLoop:
+        pass
+    finally:
+        _work_on_the_loop.reset(token)
+    return await asyncio.to_thread(render, *args)
+
+
+def leave_the_loop() -> None:
+    """Inside `without_blocking`, start again on a thread."""
+    if _work_on_the_loop.get():
+        raise _TooSlowForTheLoop
 
 
 def _charge(work: int) -> None:
     left = _work_left.get()
     left[0] -= max(work, 0) + sizes.TEMPLATE_STEP
     if left[0] < 0:
+        leave_the_loop()
         raise TemplateRuntimeError("the template does too much work; loop over less data or build less text")
 
 
