@@ -22,6 +22,10 @@ class Fault:
     # Its type, code and status words and its details, in lower case.
     words: str
     retry_after: float | None = None
+    # What a content filter objected to.
+    category: str | None = None
+    # What the model wrote, where the provider turned its answer into this error.
+    rejected_text: str = ""
 
 
 @dataclass(slots=True)
@@ -49,6 +53,10 @@ class Completion:
     usage: list[Usage] = field(default_factory=list)
     usage_is_final: bool = True
     cost: int | None = None
+    # The `service_tier`, `speed` and `inference_geo` that the response names.
+    served: dict[str, str | None] = field(default_factory=dict)
+    # Ollama answers even when it has cut the prompt, or given up on the answer.
+    from_ollama: bool = False
     # Set when a model other than the arm's answered.
     model: str | None = None
     request_id: str | None = None

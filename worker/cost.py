@@ -15,4 +15,5 @@ def call_cost(arm: ArmPlan, completion: Completion, verdict: Verdict) -> int | N
     # The counts of a call that broke off are those of its start, so they would price it too low.
     if not completion.usage_is_final:
         return None
-    return arm.tariff.cost(completion.usage, len(completion.images) if arm.images_asked else 0)
+    images = len(completion.images) if arm.images_asked else 0
+    return arm.tariff.cost(completion.usage, images, completion.served)

@@ -1,16 +1,15 @@
 """The guard: one pure function judges every Completion. Nothing else parses a model's output."""
 
-import json
 import re
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
-import jsonschema_rs
-
-from fullstop.common import jsontext, sizes
 from fullstop.rules.plan import ArmPlan, StepPlan
 from fullstop.rules.prompts import Prompt
+from fullstop.rules.validation import Validator
 
+from . import json_answer, pictures, thinking
 from .completion import Completion
 
 # Only these words mean a whole answer. A word that is in none of the lists is an error.
@@ -24,15 +23,38 @@ _REFUSED = {
     *("language", "model_armor", "escalation", "pup_limited_disabled", "jailbreak"),
     *("image_safety", "image_prohibited_content", "image_recitation"),
 }
-_JUDGED_ON_THE_LOOP = 50_000
 _NO_IMAGE = "no_image"
+_BROKE_THE_SCHEMA = "schema_enforcement_failed"
+_KNOWN = {"", _NO_IMAGE, _BROKE_THE_SCHEMA, *_WHOLE, *_CUT_OFF, *_REFUSED}
+
 _OUT_OF_CREDIT = re.compile(
-    r"insufficient_quota|billing_(error|hard_limit)|spend_limit|credit_balance|insufficient_balance|perday"
+    r"insufficient_(quota|balance|credit)|billing_(error|hard_limit|not_active)|(spend|usage)_limit"
+    r"|credit_balance|exceeded_current_quota|perday"
 )
-_OUT_OF_CREDIT_MESSAGE = re.compile(r"credit balance is too low|reached your specified .*usage limits")
+_OUT_OF_CREDIT_MESSAGE = re.compile(
+    r"credit balance is too low|reached your specified .{0,20}usage limits|credits (are|is) depleted"
+    r"|used all available credits|(monthly|project) spend(ing)? (limit|cap)|doesn't have any credits"
+    r"|insufficient (balance|credits)"
+)
+_FILTERED = re.compile(
+    r"content_?filter|content_policy|moderation|responsibleaipolicy|data_inspection_failed"
+)
+_FILTERED_MESSAGE = re.compile(
+    r"(input|prompt) was flagged|blocked by content filtering|by content moderation"
+)
+_NOT_THE_SCHEMA = re.compile(f"json_validate_failed|{_BROKE_THE_SCHEMA}")
 _RATE_LIMITED = re.compile(r"rate_?limit|resource_exhausted|too_many_requests")
-_VISIBLE = re.compile(r"[^\s\x00-\x1f\u200b-\u200f\u2060\ufeff]")
-_FENCE = re.compile(r"^[ \t]*```[\w-]*[ \t]*\r?$", re.MULTILINE)
+# Anything but white space, controls, the blank Braille cell and Unicode's default-ignorable characters.
+_VISIBLE = re.compile(
+    r"[^\s\x00-\x1f\x7f-\x9f\xad\u034f\u061c\u115f\u1160\u17b4\u17b5\u180b-\u180f\u200b-\u200f\u202a-\u202e"
+    r"\u2060-\u206f\u2800\u3164\ufe00-\ufe0f\ufeff\uffa0\ufff0-\ufffb\U0001bca0-\U0001bca3"
+    r"\U0001d173-\U0001d17a\U000e0000-\U000e0fff]"
+)
+# A word, or a stretch of a script without spaces. Tokenizers spend a token or more on each.
+_WORD = re.compile(r"[A-Za-z0-9][!-~]{0,15}|[^\W\x00-\x7f]\S{0,7}")
+# Ollama keeps half of a context window, and its smallest default is 2,048 tokens.
+_LEAST_CUT_PROMPT = 1000
+_JUDGED_ON_THE_LOOP = 50_000
 
 
 @dataclass(slots=True)
@@ -46,36 +68,77 @@ class Verdict:
     may_repeat: bool = False
     retry_after: float | None = None
     out_of_credit: bool = False
+    # Set where the outcome's usual remedy would mislead.
+    remedy: str = ""
 
 
-def is_slow(completion: Completion) -> bool:
+def is_slow(completion: Completion, step: StepPlan | None = None) -> bool:
     """True if judging it could hold the event loop, so that it belongs on a thread."""
-    return bool(completion.images) or len(completion.text) > _JUDGED_ON_THE_LOOP
+    size = len(completion.text)
+    slow_schema = step and step.validator and not step.validator.is_quick(size)
+    return bool(completion.images or slow_schema) or size > _JUDGED_ON_THE_LOOP
 
 
 def judge(completion: Completion, step: StepPlan, arm: ArmPlan, prompt: Prompt, cap: int | None) -> Verdict:
     """The first outcome that applies, in the order of the table in docs/usage.md."""
-    if verdict := _failure(completion):
+    if (
+        verdict := _failure(completion)
+        or _unfinished(completion, cap)
+        or _cut_silently(completion, arm, prompt)
+    ):
         return verdict
+    if step.spec.kind == "image":
+        return _judge_images(completion)
+    wants_json = prompt.schema is not None
+    text = thinking.answer_in(completion.text, () if wants_json else (prompt.system or "", prompt.text))
+    if not _VISIBLE.search(text):
+        return Verdict("empty", "no text")
+    if wants_json and step.validator:
+        return _judge_json(text, step.validator, arm, prompt)
+    return Verdict("ok", output=text)
+
+
+def _unfinished(completion: Completion, cap: int | None) -> Verdict | None:
+    """The outcomes that the finish reason tells."""
     finish = (completion.finish_reason or "").lower()
     native = (completion.native_finish_reason or "").lower()
-    known = not finish or finish in _WHOLE or finish in _CUT_OFF or finish in _REFUSED or finish == _NO_IMAGE
-    if not known and not completion.refused and native not in _CUT_OFF:
+    if finish not in _KNOWN and not completion.refused and native not in _CUT_OFF:
+        reason = f"it stopped for {completion.finish_reason!r}, which does not mean a whole answer"
+        wants_a_tool = "tool" in finish or "function" in finish
         return Verdict(
-            "error", f"it stopped for {completion.finish_reason!r}, which does not mean a whole answer"
+            "error", reason, remedy="Fullstop runs no tools: remove them from `params`." * wants_a_tool
         )
     if completion.refused or finish in _REFUSED or native in _REFUSED:
         return Verdict("refused", completion.explanation or "")
     output_tokens = completion.total_usage().output_tokens or 0
     if finish in _CUT_OFF or native in _CUT_OFF or (not finish and cap and output_tokens >= cap):
         return Verdict("truncated")
-    if step.spec.kind == "image":
-        return Verdict("ok", output=completion.images) if completion.images else Verdict("empty", "no image")
-    text = _without_thinking(completion.text)
-    if not _VISIBLE.search(text):
-        return Verdict("empty", "no text")
-    validator = step.validator if prompt.schema is not None else None
-    return _parsed(text, validator) if validator else Verdict("ok", output=text)
+    if _BROKE_THE_SCHEMA in (finish, native):
+        return Verdict("invalid", "the provider could not hold the answer to the schema")
+    return None
+
+
+def _cut_silently(completion: Completion, arm: ArmPlan, prompt: Prompt) -> Verdict | None:
+    """An answer or a prompt that the server cut without saying so. Only the counts show it."""
+    usage, is_ollama = completion.total_usage(), completion.from_ollama or arm.provider.name == "ollama"
+    uncounted = usage.output_tokens == 0 or (is_ollama and usage.output_tokens is None)
+    if completion.text and not completion.finish_reason and uncounted:
+        return Verdict(
+            "truncated",
+            "the server gave up on the answer, with no finish reason and no count",
+            remedy="Ollama does so when a model keeps repeating a token. Reword the prompt, or change the model.",
+        )
+    # Ollama's count includes the tokens that it had cached, so a cached prompt does not look cut.
+    counted = usage.input_tokens or 0
+    if is_ollama and counted >= _LEAST_CUT_PROMPT:
+        words = (word for text in (prompt.system or "", prompt.text) for word in _WORD.finditer(text))
+        if next(islice(words, counted * 5 // 4, None), None):
+            return Verdict(
+                "truncated",
+                f"the server cut the prompt to {counted:,} tokens",
+                remedy="Raise OLLAMA_CONTEXT_LENGTH on the server, or num_ctx in the model's Modelfile.",
+            )
+    return None
 
 
 def _failure(completion: Completion) -> Verdict | None:
@@ -100,6 +163,14 @@ def _failure(completion: Completion) -> Verdict | None:
     broke = _OUT_OF_CREDIT.search(words) or _OUT_OF_CREDIT_MESSAGE.search(message.lower())
     if broke or (status == 402 and wait is None):
         return Verdict("error", message, unbilled=idle, out_of_credit=True)
+    if _FILTERED.search(words) or _FILTERED_MESSAGE.search(message.lower()):
+        # A filter on the output stops a request that has already been worked on.
+        before_work = status in (400, 403) and not inside and "output" not in message.lower()
+        return Verdict("refused", message, unbilled=idle and before_work)
+    if _NOT_THE_SCHEMA.search(words):
+        if completion.text.startswith("max completion tokens reached"):
+            return Verdict("truncated")
+        return Verdict("invalid", f"the provider could not hold the answer to the schema: {message}")
     # No wait makes one request fit a limit that it exceeds alone.
     if status == 429 and not message.startswith("Request too large"):
         return Verdict("rate_limited", message, unbilled=idle, may_repeat=idle, retry_after=wait)
@@ -112,40 +183,22 @@ def _failure(completion: Completion) -> Verdict | None:
     )
 
 
-def _without_thinking(text: str) -> str:
-    """A leading <think> section is not the answer. One that never closes leaves nothing."""
-    return text.partition("</think>")[2].lstrip() if text.lstrip().startswith("<think>") else text
-
-
-def _parsed(text: str, validator: jsonschema_rs.Validator) -> Verdict:
+def _judge_images(completion: Completion) -> Verdict:
+    if not completion.images:
+        return Verdict("empty", "no image")
     try:
-        value = json.loads(_unfenced(text))
-        if "\\ud" in text or "\\uD" in text:
-            value = json.loads(jsontext.whole_characters(jsontext.dumps(value)))
-        sizes.check_shape(value)
-    except (ValueError, RecursionError) as error:
-        why = error.msg if isinstance(error, json.JSONDecodeError) else str(error)[:100]
-        return Verdict("invalid", f"the text is not JSON ({why}). It starts: {text[:120]!r}")
+        return Verdict("ok", output=[pictures.whole(image) for image in completion.images])
+    except ValueError as error:
+        remedy = "Add a fallback model to the chain if this keeps happening."
+        return Verdict("invalid", f"the bytes are not a whole image: {error}", remedy=remedy)
+
+
+def _judge_json(text: str, validator: Validator, arm: ArmPlan, prompt: Prompt) -> Verdict:
     try:
-        validator.validate(value)
-    except jsonschema_rs.ValidationError as error:
-        path = "$" + "".join(
-            f"[{part}]" if isinstance(part, int) else f".{part}" for part in error.instance_path
-        )
-        detail = (
-            error.message if len(error.message) < 300 else f"{error.message[:100]} … {error.message[-150:]}"
-        )
-        return Verdict("invalid", f"the JSON breaks the schema at {path[:200]}: {detail}")
-    return Verdict("ok", output=value)
-
-
-def _unfenced(text: str) -> str:
-    """The inside of the text's one Markdown fence, if it has exactly one."""
-    text = text.strip().removeprefix("\ufeff")
-    if "```" not in text:
-        return text
-    if len(parts := _FENCE.split(text, maxsplit=3)) == 3:
-        return parts[1]
-    if text.startswith("```") and text.endswith("```"):
-        return re.sub(r"^json", "", text[3:-3], flags=re.IGNORECASE)
-    return text
+        value = json_answer.parse(text)
+    except ValueError as error:
+        return Verdict("invalid", f"the text is not JSON ({str(error)[:100]}). It starts: {text[:120]!r}")
+    if (fitted := arm.fitted(prompt.schema)) and fitted.stand_ins and "null" in text:
+        value = fitted.without_stand_ins(value)
+    problem = validator.problem(value, len(text))
+    return Verdict("invalid", problem) if problem else Verdict("ok", output=value)

@@ -14,6 +14,8 @@ _CAP_NAMES = r"max_?(output_?|completion_?|new_)?tokens|output tokens|completion
 _WRONG_CAP_NAME = re.compile(
     r"(unsupported|unknown|unrecognized|extra).*max_(completion_)?tokens|max_\w*tokens.*(not supported|not permitted)"
 )
+_ABOUT_EFFORT = re.compile(r"effort|thinking|reasoning|budget")
+_ABOUT_SCHEMA = re.compile(r"schema|response_format|output_config.format|structured.output|grammar|json mode")
 _TOO_MUCH = r"too large|exceed|maximum"
 _CAP_TOO_LARGE = re.compile(
     rf"({_CAP_NAMES}).*(>|at most|less than|range|limit|{_TOO_MUCH})|({_TOO_MUCH}).*({_CAP_NAMES})"
@@ -26,7 +28,7 @@ def explain(verdict: Verdict, arm: ArmPlan, call: Facts, status: int | None) -> 
     http = f"HTTP {status}: " if status and status >= 300 else ""
     match verdict.outcome:
         case "truncated":
-            what, fix = "the answer was cut off", _for_truncated(call)
+            what, fix = reason or "the answer was cut off", _for_truncated(call)
         case "empty":
             what, fix = f"the answer was empty: it had {reason}", _for_empty(call)
         case "refused":
@@ -47,7 +49,7 @@ def explain(verdict: Verdict, arm: ArmPlan, call: Facts, status: int | None) -> 
             fix = "It may have been billed, so it was not sent again."
         case _:
             what, fix = f"{http}{reason}", _for_error(verdict, arm, call, status)
-    return f"Step {call['step']} on {arm.model}: {what}. {_numbers(call)} {fix}".strip()
+    return f"Step {call['step']} on {arm.model}: {what}. {_numbers(call)} {verdict.remedy or fix}".strip()
 
 
 def _numbers(call: Facts) -> str:
@@ -90,10 +92,23 @@ def _for_error(verdict: Verdict, arm: ArmPlan, call: Facts, status: int | None) 
         return f"Check {provider.env}_BASE_URL and the network."
     if status in (401, 403) or "api key" in reason:
         return f"Check {'the Google credentials' if provider.auth == 'google' else provider.key_variable}."
+    if status in (413, 429) and "request too large" in reason:
+        return (
+            f"The prompt and the cap of {call['max_tokens']} together exceed the account's tokens a minute."
+            f" Set max_tokens on this arm ({arm.field}) lower."
+        )
     if status >= 400 and _WRONG_CAP_NAME.search(reason):
         return f"Set cap_parameter for {provider.name} in fullstop.toml."
     if status >= 400 and _CAP_TOO_LARGE.search(reason):
         return f"The cap of {call['max_tokens']} is too large here. Set max_tokens on this arm ({arm.field}) lower."
+    entry = f'[models."{arm.model}"] in fullstop.toml'
+    if status in (400, 422) and arm.effort and _ABOUT_EFFORT.search(reason):
+        return (
+            f"The effort sent was {arm.effort}. Change or remove effort on this arm ({arm.field}),"
+            f" or set efforts and thinking under {entry}."
+        )
+    if status in (400, 422) and _ABOUT_SCHEMA.search(reason):
+        return f'Simplify the schema, or set schemas = "none" under {entry} to give it in the prompt.'
     if status == 404 or 300 <= status < 400:
         return f"Check the model's name and {provider.env}_BASE_URL."
     return "Add a fallback model to the chain if this keeps happening."

@@ -8,7 +8,7 @@ import json
 from fullstop.common import jsontext
 from fullstop.rules.plan import ArmPlan
 
-from . import wires
+from . import thinking, wires
 from .completion import Completion
 from .wires.reading import Json, Malformed, read_fault
 from .wires.streams import Events
@@ -49,8 +49,11 @@ def read_body(body: Json, arm: ArmPlan, completion: Completion) -> None:
         wires.named(arm.wire).read(body, completion)
     except Malformed as error:
         _note_malformed(completion, str(error))
+    if fault := completion.fault:
+        completion.category = fault.category or completion.category
+        completion.text = completion.text or fault.rejected_text
     completion.text = jsontext.whole_characters(completion.text)
-    if "reasoning" not in completion.blocks and completion.text.lstrip().startswith("<think>"):
+    if "reasoning" not in completion.blocks and thinking.is_in(completion.text):
         completion.blocks.insert(0, "reasoning")
 
 

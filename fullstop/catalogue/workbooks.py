@@ -48,7 +48,9 @@ def read_workbook(file: BinaryIO, name: str, key_names: Collection[str], sheet: 
         start = next((i for i, cells in enumerate(head) if header_rank(cells, key_names)), widest(head))
         body = _with_merged_cells(chain(enumerate(head[start + 1 :], start + 2), lines), _merged(book[sheet]))
     others = [title for title in titles if title != sheet]
-    return Table(name, [str(cell) for cell in head[start]], body, start + 1, sheet, others, may_group_with_points=True)
+    return Table(
+        name, [str(cell) for cell in head[start]], body, start + 1, sheet, others, may_group_with_points=True
+    )
 
 
 @contextmanager

@@ -10,6 +10,7 @@ RULE_BYTES = 2 * 2**20
 RESPONSE_BYTES = 64 * 2**20
 # A page of a list ends early once its runs hold this much.
 PAGE_BYTES = 16 * 2**20
+IMAGE_PIXELS = 80_000_000
 NESTING = 64
 JSON_VALUES = 2_000_000
 PROMPT_CHARACTERS = 8_000_000

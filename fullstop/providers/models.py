@@ -1,59 +1,143 @@
-"""What is known about model families. The first pattern that matches a model's name wins."""
+"""What each family of models accepts. The first pattern that matches a model's name wins.
+
+tests/unit/test_models.py holds this table against pydantic-ai's profiles.
+"""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal, get_args
+
+from fullstop.providers.dialects import DialectName
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+# level: a named effort. budget: a number of tokens. The last two are Anthropic's, which needs `thinking` too.
+Thinking = Literal["level", "budget", "adaptive", "level_and_budget"]
+_EFFORTS: tuple[Effort, ...] = get_args(Effort)
+# Any thinking is nearer to another than to none, and `xhigh` is nearer to `max` than to `high`.
+_PLACES = dict(zip(_EFFORTS, (-100, 0, 2, 4, 6, 9, 10), strict=True))
 
 
 @dataclass(frozen=True)
 class Family:
     output_limit: int | None = None
+    # From the least to the most. None if they are not known, and then any is sent as asked.
+    efforts: tuple[Effort, ...] | None = None
+    # It is given room to reason even when no effort is asked for.
     reasons: bool = False
-    # The effort sent for `none` where thinking cannot be turned off.
-    least_effort: str = "none"
-    # Thinking is sized in tokens, and a named effort is rejected.
-    thinking_budget: bool = False
-    takes_schema: bool = True
+    thinking: Thinking = "level"
+    # The type of `thinking` that turns it off on Anthropic's wire.
+    thinking_off: str = "disabled"
+    # What its schemas may hold. None leaves that to the provider.
+    schemas: DialectName | None = None
     # The most input tokens one image is taken to cost, for budgets.
     image_tokens: int = 8000
 
+    def nearest_effort(self, asked: Effort) -> Effort | None:
+        """Of two that are as near, the cheaper. None if the model takes no effort."""
+        if self.efforts is None:
+            return asked
+        return min(self.efforts, key=lambda e: (abs(_PLACES[e] - _PLACES[asked]), _PLACES[e]), default=None)
+
+
+def _efforts(words: str) -> tuple[Effort, ...]:
+    """Such as "none low..high"."""
+    found: list[Effort] = []
+    for word in words.split():
+        first, _, last = word.partition("..")
+        found += _EFFORTS[_EFFORTS.index(first) : _EFFORTS.index(last or first) + 1]
+    return tuple(found)
+
+
+def _family(
+    limit: int | None, efforts: str, schemas: DialectName | None, thinking: Thinking = "level"
+) -> Family:
+    return Family(limit, _efforts(efforts), bool(efforts), thinking, schemas=schemas)
+
 
 _FAMILIES = {
-    r"gpt-(3\.5|4$|4-)": Family(4096, takes_schema=False),
-    r"gpt-4o-2024-05": Family(4096, takes_schema=False),
-    r"gpt-4o-mini": Family(16_384, image_tokens=50_000),
-    r"gpt-4o|chatgpt-4o|gpt-5.*-chat": Family(16_384),
-    r"gpt-4\.1": Family(32_768),
-    r"o[134]($|-)": Family(100_000, True, "low"),
-    r"gpt-5($|-mini|-nano|-\d)": Family(128_000, True, "minimal"),
-    r"gpt-5.*-pro": Family(128_000, True, "high"),
-    r"gpt-5\.\d+($|-\d|-mini|-nano|-sol|-terra|-luna)|gpt-6-(sol|luna)|gpt-6\.1-terra": Family(128_000, True),
-    r"gpt-[5-9]": Family(128_000, True, "low"),
-    r"gpt-oss": Family(65_536, True, "low"),
-    r"claude-3-(haiku|sonnet|opus)": Family(4096, takes_schema=False),
-    r"claude-3[.-]5": Family(8192, takes_schema=False),
-    r"claude-opus-4($|[.-][01]($|-)|-\d{8})": Family(32_000, True, thinking_budget=True, takes_schema=False),
-    r"claude-(3[.-]7|sonnet-4($|-0|-\d{8}))": Family(64_000, True, thinking_budget=True, takes_schema=False),
-    r"claude-(haiku|sonnet)-4[.-]5": Family(64_000, True, thinking_budget=True),
-    r"claude-opus-4[.-]5": Family(64_000, True),
-    r"claude-(fable|mythos|(opus|sonnet)-5[.-][5-9])": Family(128_000, True, "low"),
-    r"claude-": Family(128_000, True),
-    r"gemini-.*lite-image": Family(4096),
-    r"gemini-.*(image|banana)": Family(32_768),
-    r"gemini-(1\.|2\.0)": Family(8192),
-    r"gemini-2\.5-pro": Family(65_536, True, "minimal", thinking_budget=True),
-    r"gemini-2\.5": Family(65_536, True, thinking_budget=True),
-    r"gemini-.*pro": Family(65_536, True, "low"),
-    r"gemini-": Family(65_536, True),
+    r"gpt-(3\.5|4$|4-|4o-2024-05)": _family(4096, "", "none"),
+    r"gpt-4o-mini": replace(_family(16_384, "", "openai"), image_tokens=50_000),
+    r"gpt-4o|chatgpt-4o|gpt-5-chat": _family(16_384, "", "openai"),
+    r"gpt-4\.1": _family(32_768, "", "openai"),
+    r"o[134]($|-)": _family(100_000, "low..high", "openai"),
+    r"gpt-5\.\d+-chat": _family(16_384, "medium", "openai"),
+    r"gpt-5-pro": _family(128_000, "high", "openai"),
+    r"gpt-5\.[2-5]-pro": _family(128_000, "medium..xhigh", "openai"),
+    r"gpt-5(\.1)?-codex": _family(128_000, "low..high", "openai"),
+    r"gpt-5($|-)": _family(128_000, "minimal..high", "openai"),
+    r"gpt-5\.1": _family(128_000, "none low..high", "openai"),
+    r"gpt-5\.\d-codex": _family(128_000, "low..xhigh", "openai"),
+    r"gpt-5\.[2-5]": _family(128_000, "none low..xhigh", "openai"),
+    r"gpt-5\.6|gpt-6-(sol|luna)|gpt-6\.1-terra": _family(128_000, "none low..max", "openai"),
+    r"gpt-[5-9]": _family(128_000, "low..max", "openai"),
+    r"gpt-oss": _family(65_536, "low..high", None),
+    r"claude-3-(haiku|sonnet|opus)": _family(4096, "", "none"),
+    r"claude-3[.-]5": _family(8192, "", "none"),
+    r"claude-opus-4($|[.-][01]($|-)|-\d{8})": _family(32_000, "none..max", "none", "budget"),
+    r"claude-(3[.-]7|sonnet-4($|-0|-\d{8}))": _family(64_000, "none..max", "none", "budget"),
+    r"claude-(haiku|sonnet)-4[.-]5": _family(64_000, "none..max", "anthropic", "budget"),
+    r"claude-opus-4[.-]5": _family(64_000, "none low..high", "anthropic", "level_and_budget"),
+    r"claude-\w+-4[.-]6": _family(128_000, "none low..high max", "anthropic", "adaptive"),
+    r"claude-(opus-4|haiku-5|(opus|sonnet)-5($|-\d{8}))": _family(
+        128_000, "none low..max", "anthropic", "adaptive"
+    ),
+    r"claude-sonnet-5[.-]5": replace(
+        _family(128_000, "none low..max", "anthropic", "adaptive"), thinking_off="between_tools"
+    ),
+    r"claude-": _family(128_000, "low..max", "anthropic", "adaptive"),
+    r"gemini-.*lite-image": Family(4096, _efforts("minimal high"), schemas="gemini"),
+    r"gemini-2.*image": _family(32_768, "", "none"),
+    r"gemini-.*banana": Family(32_768, _efforts("minimal medium high"), schemas="none"),
+    r"gemini-.*pro-image": Family(32_768, _efforts("low high"), schemas="gemini"),
+    r"gemini-.*image": Family(32_768, _efforts("minimal high"), schemas="gemini"),
+    r"gemini-(1\.|2\.0)": _family(8192, "", "gemini"),
+    r"gemini-2\.5-pro": _family(65_536, "minimal..high", "gemini", "budget"),
+    r"gemini-2\.5": _family(65_536, "none..high", "gemini", "budget"),
+    r"gemini-3-pro": _family(65_536, "low high", "gemini"),
+    r"gemini-3(\.[1-6])?-flash": _family(65_536, "minimal..high", "gemini"),
+    r"gemini-4-(hydrogen|neon)": _family(65_536, "low..xhigh", "gemini"),
+    r"gemini-helium": _family(65_536, "minimal..xhigh", "gemini"),
+    r"gemini-": _family(65_536, "low..high", "gemini"),
+    r"gemma-?4": Family(reasons=True),
     r"deepseek-(chat|v3$)": Family(8192),
-    r"deepseek-(reasoner|r1|v4|flash)": Family(65_536, True),
-    r"grok-(2|3$|.*non-reasoning|imagine)": Family(),
-    r"grok-": Family(None, True, "low"),
-    r"qwen3\.\d-27b": Family(16_384, True),
-    r"magistral|qwq|qwen3(?!.*(coder|instruct))": Family(None, True),
+    r"deepseek-(reasoner|r1|v4|flash)": Family(65_536, reasons=True),
+    r"grok-(2|imagine|4\.20.*non-reasoning)": _family(None, "", None),
+    r"grok-(4\.20|4$|code|build-0)": Family(efforts=(), reasons=True),
+    r"grok-3-mini": _family(None, "none low high", None),
+    r"grok-(3$|4\.3|4-|latest)": _family(None, "none low..high", None),
+    r"grok-4\.7": _family(None, "low..xhigh", None),
+    r"grok-": _family(None, "low..high", None),
+    r"mistral-large-(4|latest)": _family(None, "low..high", None),
+    r"m(ag)?istral-(small|medium)-(latest|26|3$|3[.-]5)|mistral-medium$": Family(
+        efforts=_efforts("none high")
+    ),
+    r"qwen3\.\d-27b": Family(16_384, reasons=True),
+    r"magistral|qwq|smollm3|qwen3(?!.*(coder|instruct))": Family(reasons=True),
 }
 
+# Where a provider takes other efforts than the family's own. The pattern is of `provider/name`.
+_EFFORTS_AT = {
+    # It is rerouted to a model that cannot stop thinking.
+    r"gemini/gemini-2\.5-flash$": "minimal..high",
+    r"(gemini|vertex)/gemma-4": "minimal high",
+    r"(gemini|vertex)/gemma-": "",
+    r"mistral/(codestral|ministral|devstral|pixtral|open-|m\w+-\w+-2[45])": "",
+    r"mistral/(zai-)?glm-": "low high",
+    r"openrouter/gemini-(3\.[5-9]|[4-9]|flash-latest)(?!.*image)": "low..high",
+    r"openrouter/(claude-sonnet-5[.-]5|gpt-6\.1-terra-pro)": "low..max",
+    r"openrouter/(grok-latest|glm-(5\.3|.*latest)|minimax-m(2\.[57]|3)|muse-|step-|kimi-k2\.7-code|.*-thinking)": (
+        "low..high"
+    ),
+}
+# Bedrock's ids start with the maker, and often with a region before that.
+_MAKER = re.compile(r"^([a-z-]+\.)?(anthropic|openai|google|xai|mistral|deepseek|qwen)\.")
 
-def family_of(model: str) -> Family:
-    """`model` may carry a router's prefix, as in `anthropic/claude-opus-5`, or be a fine-tune."""
-    name = model.lower().rpartition("/")[2].removeprefix("ft:").partition(":")[0]
-    return next((family for pattern, family in _FAMILIES.items() if re.match(pattern, name)), Family())
+
+def family_of(provider: str, model: str) -> Family:
+    """`model` may carry a router's or a cloud's prefix and version, or be a fine-tune."""
+    name = _MAKER.sub("", re.split("[:@]", model.lower().rpartition("/")[2].removeprefix("ft:"))[0])
+    family = next((family for pattern, family in _FAMILIES.items() if re.match(pattern, name)), Family())
+    for pattern, efforts in _EFFORTS_AT.items():
+        if re.match(pattern, f"{provider}/{name}"):
+            return replace(family, efforts=_efforts(efforts))
+    return family

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from decimal import Decimal
+from fnmatch import fnmatchcase
 from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -12,6 +14,9 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, Va
 
 from fullstop.common.files import read_document
 from fullstop.errors import ConfigError, invalid_fields
+from fullstop.providers import clouds
+from fullstop.providers.dialects import DialectName
+from fullstop.providers.models import Effort, Family, Thinking, family_of
 
 Usd = Annotated[Decimal, Field(ge=0, le=100_000_000, allow_inf_nan=False)]
 # Low enough that no count of tokens can overflow a cost.
@@ -57,6 +62,19 @@ class Price(Strict):
         return self
 
 
+class ModelSettings(Strict):
+    """A `[models]` entry: what to change in the family of the model, or of the one it is `like`."""
+
+    like: str | None = None
+    output_limit: Annotated[int, Field(ge=1)] | None = None
+    efforts: tuple[Effort, ...] | None = None
+    reasons: bool | None = None
+    thinking: Thinking | None = None
+    thinking_off: str | None = None
+    schemas: DialectName | None = None
+    image_tokens: Annotated[int, Field(ge=0)] | None = None
+
+
 class Provider(Strict):
     name: str
     wire: Literal["chat", "responses", "anthropic", "gemini"] = "chat"
@@ -71,14 +89,29 @@ class Provider(Strict):
     cap_parameter: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
     effort_parameter: Literal["reasoning_effort", "reasoning", "thinking", "none"] = "reasoning_effort"
     structured_output: Literal["json_schema", "json_object", "none"] = "json_schema"
+    # What schemas may hold on the chat and Responses wires, where the model's family does not say.
+    schemas: DialectName = "whole"
     stream_usage: bool = True
     # False for a chat server that ends its streams without `data: [DONE]`.
     stream_done: bool = True
     images: Literal["images", "text"] | None = None
     # Its id in genai-prices.
     price_list: str | None = None
+    price_factor: Annotated[Decimal, Field(ge=0, le=100)] = Decimal(1)
     max_concurrency: Annotated[int, Field(ge=1)] | None = None
     requests_per_minute: Annotated[float, Field(gt=0)] | None = None
+    # Its entries of `[models]`, by name or wildcard.
+    models: dict[str, ModelSettings] = {}
+
+    def known_as(self, model: str) -> tuple[str, Family]:
+        """The name under which a model is priced, and what it accepts."""
+        matching = (given for pattern, given in self.models.items() if fnmatchcase(model, pattern))
+        given = self.models.get(model) or next(matching, ModelSettings())
+        changes = given.model_dump(exclude_none=True, exclude={"like"})
+        if given.efforts:
+            changes.setdefault("reasons", True)
+        name = given.like or model.removeprefix("models/")
+        return name, replace(family_of(self.name, name), **changes)
 
     @property
     def key_variable(self) -> str:
@@ -97,7 +130,7 @@ class Provider(Strict):
 
     def missing_setting(self) -> str | None:
         if self.base_url is None:
-            return f"{self.env}_BASE_URL"
+            return (self.name in PRESETS and clouds.address_variable(self.name)) or f"{self.env}_BASE_URL"
         if self.api_key is None and self.auth not in ("optional", "google"):
             return self.key_variable
         return None
@@ -115,7 +148,10 @@ _OPENAI = {
     "env": "OPENAI",
     "price_list": "openai",
     "images": "images",
+    "schemas": "openai",
 }
+_AZURE = {"env": "AZURE", "price_list": "azure", "images": "images", "schemas": "openai"}
+_BEDROCK = {"env": "BEDROCK", "price_list": "aws", "schemas": "openai"}
 _GOOGLE = {"wire": "gemini", "price_list": "google", "images": "text"}
 PRESETS: dict[str, dict[str, Any]] = {
     # Reasoning models reject max_tokens here. Mistral rejects the newer name, and Ollama ignores it.
@@ -129,6 +165,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "effort_parameter": "reasoning",
         "images": "text",
         "price_list": "openrouter",
+        "schemas": "openai",
     },
     "ollama": {"base_url": "http://127.0.0.1:11434/v1", "auth": "optional"},
     "groq": {
@@ -142,15 +179,35 @@ PRESETS: dict[str, dict[str, Any]] = {
         "structured_output": "json_object",
         "price_list": "deepseek",
     },
-    "mistral": {"base_url": "https://api.mistral.ai/v1", "stream_usage": False, "price_list": "mistral"},
+    "mistral": {
+        "base_url": "https://api.mistral.ai/v1",
+        "stream_usage": False,
+        "price_list": "mistral",
+        "schemas": "openai",
+    },
     "xai": {"base_url": "https://api.x.ai/v1", "images": "images", "price_list": "x-ai"},
+    # The clouds' addresses come from their own variables; see clouds.py.
+    "azure": _AZURE | {"cap_parameter": "max_completion_tokens"},
+    "azure-responses": _AZURE | {"wire": "responses"},
+    "bedrock": _BEDROCK | {"cap_parameter": "max_completion_tokens"},
+    "bedrock-responses": _BEDROCK | {"wire": "responses"},
+    "bedrock-anthropic": {
+        "wire": "anthropic",
+        "auth": "bearer",
+        "structured_output": "none",
+        "price_list": "aws",
+    },
+    "vertex-anthropic": {"wire": "anthropic", "auth": "google", "price_list": "google"},
+    "foundry-anthropic": {"wire": "anthropic", "price_list": "azure"},
 }
 _WIRE_AUTH = {"anthropic": "x-api-key", "gemini": "x-goog-api-key"}
+_ModelName = Annotated[str, Field(pattern=r"^[^/]+/.+$")]
 
 
 class _ConfigFile(Strict):
     providers: dict[Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_-]{0,31}$")], dict[str, Any]] = {}
-    prices: dict[Annotated[str, Field(pattern=r"^[^/]+/.+$")], Price] = {}
+    prices: dict[_ModelName, Price] = {}
+    models: dict[_ModelName, ModelSettings] = {}
 
 
 def load_providers(environment: Mapping[str, str]) -> tuple[dict[str, Provider], dict[str, Price]]:
@@ -161,16 +218,25 @@ def load_providers(environment: Mapping[str, str]) -> tuple[dict[str, Provider],
     try:
         config = _ConfigFile.model_validate(read_document(path) if wanted else {})
         providers = {}
-        for name in PRESETS | config.providers:
+        models: dict[str, dict[str, ModelSettings]] = {name: {} for name in PRESETS | config.providers}
+        for model, given in config.models.items():
+            name, _, pattern = model.partition("/")
+            if name not in models:
+                raise ConfigError(f"{path}: models.{model}: there is no provider named {name!r}.")
+            models[name][pattern] = given
+        for name in models:
             where = f"{path}: providers.{name}."
-            providers[name] = _provider(name, config.providers.get(name, {}), environment)
+            providers[name] = _provider(
+                name, {"models": models[name]} | config.providers.get(name, {}), environment
+            )
     except ValidationError as error:
         raise ConfigError(where + invalid_fields(error.errors()).detail) from None
     return providers, config.prices
 
 
 def _provider(name: str, table: dict[str, Any], environment: Mapping[str, str]) -> Provider:
-    fields = {"env": name.upper().replace("-", "_")} | PRESETS.get(name, {}) | table | {"name": name}
+    fields = {"env": name.upper().replace("-", "_")} | PRESETS.get(name, {})
+    fields |= (clouds.settings(name, environment) if name in PRESETS else {}) | table | {"name": name}
     key_variable = str(fields.get("api_key_env") or f"{fields['env']}_API_KEY")
     needs_key = name in PRESETS or "api_key_env" in table
     fields.setdefault("auth", _WIRE_AUTH.get(str(fields.get("wire")), "bearer" if needs_key else "optional"))
@@ -178,12 +244,6 @@ def _provider(name: str, table: dict[str, Any], environment: Mapping[str, str]) 
         if not re.fullmatch(r"[!-~]+", key):
             raise ConfigError(f"{key_variable} holds a space or a character no key has. Copy the key again.")
         fields["api_key"] = key
-    if name == "vertex" and (project := environment.get("GOOGLE_CLOUD_PROJECT")):
-        place = environment.get("GOOGLE_CLOUD_LOCATION", "global")
-        host = "aiplatform" if place == "global" else f"{place}-aiplatform"
-        fields.setdefault(
-            "base_url", f"https://{host}.googleapis.com/v1/projects/{project}/locations/{place}"
-        )
     if base_url := environment.get(f"{fields['env']}_BASE_URL"):
         try:
             fields["base_url"] = _check_base_url(base_url)

@@ -1,6 +1,7 @@
 """What a call cost, and the most it can cost. The list prices are those bundled with genai-prices."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -9,13 +10,23 @@ from functools import lru_cache
 from typing import Any
 
 from genai_prices.data_snapshot import get_snapshot
-from genai_prices.types import ModelInfo, ModelPrice, TieredPrices
+from genai_prices.types import ModelInfo, ModelPrice, Tier, TieredPrices
 
 from fullstop.common import clock
 from fullstop.common.money import UNITS_PER_USD
 from fullstop.providers.presets import Price, Provider
 
 _UNITS_PER_TOKEN = Decimal(UNITS_PER_USD // 10**6)
+# What a request asks for, or a response names, that changes the price.
+_VARIANT = {
+    "service_tier": "service_tier",
+    "serviceTier": "service_tier",
+    "speed": "speed",
+    "inference_geo": "geo",
+}
+# For the models whose entry in the list lacks the tier.
+_TIER_FACTORS = {("openai", "flex"): "0.5", ("google", "flex"): "0.5", ("google", "priority"): "1.8"}
+_US_ONLY_FACTOR = Decimal("1.1")
 
 
 @dataclass(slots=True)
@@ -33,6 +44,8 @@ class Usage:
     web_searches: int = 0
     # Set when a model other than the arm's did this part of the work.
     model: str | None = None
+    # The provider counts these tokens and charges nothing for them.
+    free: bool = False
 
 
 class Tariff:
@@ -43,16 +56,21 @@ class Tariff:
     ) -> None:
         self._price_list = provider.price_list
         self._model = model
-        self._variant = tuple((k, str(params[k])) for k in ("service_tier", "speed") if k in params)
+        self._factor = provider.price_factor
+        self._asked = _variant(params)
         self._per_image = price.image if price else None
         self._own = price and _own_rates(price)
 
-    def cost(self, parts: list[Usage], images: int) -> int | None:
+    def cost(self, parts: list[Usage], images: int, served: Mapping[str, Any] | None = None) -> int | None:
+        """`served` has the tier, speed and place that the response names. They win over those asked for."""
         if self._per_image is not None and images:
             return math.ceil(self._per_image * images * UNITS_PER_USD)
         total = Decimal(0)
+        variant = self._asked | _variant(served) if served else self._asked
         for usage in parts:
-            rates = self._rates(usage.model)
+            if usage.free:
+                continue
+            rates = self._rates(usage.model, variant)
             if rates is None or usage.input_tokens is None or usage.output_tokens is None:
                 return None
             total += _charge(rates, usage, usage.input_tokens, usage.output_tokens)
@@ -61,22 +79,32 @@ class Tariff:
     def worst_case(self, input_tokens: int, output_tokens: int, images: int) -> int | None:
         if self._per_image is not None and images:
             return self.cost([], images)
-        if (rates := self._rates(None)) is None:
+        if (rates := self._rates(None, self._asked)) is None:
             return None
         inputs = ("input", "cache_write", "cache_write_1h", "input_image")
         outputs = ("output", "output_image") if images else ("output",)
         rate_in, rate_out = (max(_rate(rates, k, input_tokens) for k in kinds) for kinds in (inputs, outputs))
         return math.ceil((input_tokens * rate_in + output_tokens * rate_out) * _UNITS_PER_TOKEN)
 
-    def _rates(self, model: str | None) -> "Rates | None":
-        if self._own and model is None:
+    def _rates(self, model: str | None, variant: dict[str, str]) -> "Rates | None":
+        if self._own and (model is None or _undated(model) == _undated(self._model)):
             return self._own
         # Some list prices change with the date or the time of day, always on a whole minute.
         minute = clock.now() // (60 * clock.SECOND)
-        return _list_rates(self._price_list, model or self._model, self._variant, minute)
+        return _list_rates(
+            self._price_list, model or self._model, tuple(variant.items()), self._factor, minute
+        )
 
 
 Rates = dict[str, Decimal | TieredPrices]
+
+
+def _variant(named: Mapping[str, Any]) -> dict[str, str]:
+    return {word: str(named[name]).lower() for name, word in _VARIANT.items() if named.get(name)}
+
+
+def _undated(model: str) -> str:
+    return re.sub(r"[-@](\d{8}|latest)$", "", model)
 
 
 def _own_rates(price: Price) -> Rates | None:
@@ -88,18 +116,41 @@ def _listed(price_list: str, model: str) -> ModelInfo | None:
     try:
         return get_snapshot().find_provider_model(model, None, price_list, None)[1]
     except LookupError:
-        return None
+        # The list has Bedrock's older models only under their long ids.
+        long_id = re.compile(rf"(regional\.)?{re.escape(model)}-(\d{{8}}-v)?\d:\d")
+        lists = (found for found in get_snapshot().providers if found.id == price_list == "aws")
+        return next((listed for aws in lists for listed in aws.models if long_id.fullmatch(listed.id)), None)
 
 
 @lru_cache(maxsize=4096)
-def _list_rates(price_list: str | None, model: str, variant: Any, minute: int) -> Rates | None:
+def _list_rates(
+    price_list: str | None, model: str, variant: tuple[tuple[str, str], ...], factor: Decimal, minute: int
+) -> Rates | None:
     if price_list is None or (listed := _listed(price_list, model)) is None:
         return None
-    price: ModelPrice = listed.get_prices(datetime.fromtimestamp(minute * 60, UTC), dict(variant))
-    rates = {name.removesuffix("_mtok"): rate for name, rate in vars(price).items() if rate is not None}
     if model.endswith(":free"):
         return {"input": Decimal(0)}
+    context = dict(variant)
+    price: ModelPrice = listed.get_prices(datetime.fromtimestamp(minute * 60, UTC), dict(variant))
+    tier = context.get("service_tier", "")
+    if not any(known.when.get("service_tier") == tier for known in listed.price_variants or ()):
+        factor *= Decimal(_TIER_FACTORS.get((price_list, tier), 1))
+    if context.get("geo") == "us":
+        factor *= _US_ONLY_FACTOR
+    rates = {
+        name.removesuffix("_mtok"): _scaled(rate, factor) if name.endswith("_mtok") else rate
+        for name, rate in vars(price).items()
+        if rate is not None
+    }
     return rates if "input" in rates else None
+
+
+def _scaled(rate: Decimal | TieredPrices, factor: Decimal) -> Decimal | TieredPrices:
+    if isinstance(rate, TieredPrices):
+        return TieredPrices(
+            rate.base * factor, [Tier(tier.start, tier.price * factor) for tier in rate.tiers]
+        )
+    return rate * factor
 
 
 def _rate(rates: Rates, kind: str, input_tokens: int, default: Decimal = Decimal(0)) -> Decimal:

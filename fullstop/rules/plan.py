@@ -4,15 +4,15 @@ import re
 from collections.abc import Container, Mapping
 from typing import Any
 
-import jsonschema_rs
-
 from fullstop.common import jsontext, sizes
 from fullstop.errors import Problem, TemplateError, invalid
-from fullstop.providers.models import family_of
+from fullstop.providers import dialects
+from fullstop.providers.models import Effort
 from fullstop.providers.prices import Tariff
 from fullstop.rules.prompts import Prompt, StepTemplates, text_sources
 from fullstop.rules.schema import Arm, Rule, Step
 from fullstop.rules.templates import check_code_size
+from fullstop.rules.validation import Validator
 from fullstop.settings import Settings
 
 DEFAULT_CAP = 8192
@@ -48,9 +48,9 @@ class ArmPlan:
         self.spec = arm
         self.model = arm.model
         self.provider = settings.providers[provider]
-        self.family = family_of(self.name)
+        priced_as, self.family = self.provider.known_as(self.name)
         self.tariff = Tariff(
-            self.provider, self.name, arm.price or settings.prices.get(arm.model), arm.params
+            self.provider, priced_as, arm.price or settings.prices.get(arm.model), arm.params
         )
         self._step = step
         count = arm.params.get("n", 1)
@@ -60,6 +60,49 @@ class ArmPlan:
         if self.images_asked and self.provider.images is None:
             raise invalid(field, f"{provider} makes no images; use openai, openrouter, gemini, vertex or xai")
         self.wire = "images" if self.images_asked and self.provider.images == "images" else self.provider.wire
+        self.effort = self._effort()
+        self._fitted: tuple[dict[str, Any], dialects.Fitted | None] | None = None
+        # Saving a rule refuses several candidates, but one stored by an earlier release may ask for them.
+        self._candidates = candidates(arm.params)
+
+    def _effort(self) -> Effort | None:
+        """The effort sent: the nearest to the arm's that the model takes."""
+        asked, family = self.spec.effort, self.family
+        if asked is None or self.wire == "images":
+            return None
+        if self.wire == "chat" and self.provider.effort_parameter == "none":
+            return None
+        if self.spec.reasoning_model and not (family.reasons or family.efforts):
+            return asked
+        effort = family.nearest_effort(asked)
+        # OpenAI's models take `max` on the Responses wire alone.
+        return "xhigh" if effort == "max" and self.wire == "chat" and family.schemas == "openai" else effort
+
+    def fitted(self, schema: dict[str, Any] | None) -> dialects.Fitted | None:
+        """The schema that the provider is given. None if the model can only be told in words."""
+        if schema is None or self.provider.structured_output != "json_schema":
+            return None
+        # Read once, since the guard may ask from a thread.
+        last = self._fitted
+        if last is None or last[0] is not schema:
+            last = self._fitted = schema, self._fit(schema)
+        return last[1]
+
+    def _fit(self, schema: dict[str, Any]) -> dialects.Fitted | None:
+        if self.wire in ("anthropic", "gemini"):
+            own: dialects.DialectName = "anthropic" if self.wire == "anthropic" else "gemini"
+            return dialects.fit(schema, self.family.schemas or own)
+        fitted = dialects.fit(schema, self.family.schemas or self.provider.schemas)
+        # The chat and Responses wires demand an object at the root.
+        return fitted if fitted and dialects.is_object(fitted.schema) else None
+
+    def schema_use(self, schema: dict[str, Any] | None) -> str | None:
+        """How much of the schema the provider enforces, as a stored rule shows it."""
+        if schema is None:
+            return None
+        if (fitted := self.fitted(schema)) is None or not fitted.enforced:
+            return "prompt"
+        return "enforced" if fitted.complete else "shape"
 
     def cap(self, items: int | None, seen_reasoning: Container[str]) -> int | None:
         """The cap sent. The images wire takes none."""
@@ -70,7 +113,10 @@ class ArmPlan:
             return size
         cap = max(1, size.base + size.per_item * (items or 0)) if size else DEFAULT_CAP
         reasons = self.spec.reasoning_model
-        if reasons or (reasons is None and (self.family.reasons or self.model in seen_reasoning)):
+        if reasons is None:
+            asked_to = bool(self.family.efforts) and self.effort not in (None, "none")
+            reasons = asked_to or self.family.reasons or self.model in seen_reasoning
+        if reasons:
             cap = max(cap, REASONING_FLOOR)
         return min(cap, self.family.output_limit or sizes.MAX_TOKENS)
 
@@ -83,11 +129,21 @@ class ArmPlan:
 
     def worst_case(self, prompt: Prompt, cap: int | None) -> int | None:
         """The most the call can cost. No tokenizer makes more tokens of a text than it has bytes."""
-        schema = jsontext.dumps(prompt.schema) * 2 if prompt.schema else ""
+        fitted = self.fitted(prompt.schema)
+        schema = jsontext.dumps([prompt.schema, fitted and fitted.schema]) if prompt.schema else ""
         params = jsontext.dumps(self.spec.params) if self.spec.params else ""
         tokens = sum(len(text.encode()) for text in (prompt.text, prompt.system or "", schema, params))
         tokens += _PROMPT_OVERHEAD_TOKENS + len(prompt.images) * self.family.image_tokens
-        return self.tariff.worst_case(tokens, cap or DEFAULT_CAP * self.images_asked, self.images_asked)
+        output = (cap or DEFAULT_CAP * self.images_asked) * self._candidates
+        return self.tariff.worst_case(tokens, output, self.images_asked * self._candidates)
+
+
+def candidates(params: Mapping[str, Any]) -> int:
+    """How many answers `params` asks for, in words other than `n`. All are billed, and one is read."""
+    places = [params, params.get("generationConfig"), params.get("generation_config")]
+    names = ("candidateCount", "candidate_count", "best_of")
+    counts = (str(place.get(name)) for place in places if isinstance(place, dict) for name in names)
+    return max((int(count) for count in counts if re.fullmatch(r"[1-9][0-9]{0,3}", count)), default=1)
 
 
 class StepPlan(StepTemplates):
@@ -136,13 +192,12 @@ class Plan:
             raise Problem(422, "template", str(error)) from None
 
 
-def _validator(step: Step, field: str) -> jsonschema_rs.Validator | None:
+def _validator(step: Step, field: str) -> Validator | None:
     if step.output_schema is None:
         return None
     if step.kind == "image":
         raise invalid(field, "an image step takes no schema")
     try:
-        return jsonschema_rs.validator_for(step.output_schema, offline=True)
-    except (ValueError, jsonschema_rs.ReferencingError) as error:
-        reason = str(error).partition("\n")[0][:300]
-        raise invalid(field, f"not a self-contained JSON Schema ($ref is never fetched): {reason}") from None
+        return Validator(step.output_schema)
+    except ValueError as error:
+        raise invalid(field, str(error)) from None

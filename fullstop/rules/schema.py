@@ -7,12 +7,12 @@ from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, Discriminator, Field, StringConstraints, Tag, field_validator
 
 from fullstop.common import clock, sizes
+from fullstop.providers.models import Effort
 from fullstop.providers.presets import Price, Strict, Url, Usd
 
 RULE_ID = r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$"
 LABEL_NAME = r"^[A-Za-z0-9_][A-Za-z0-9_-]{0,63}$"
 Failure = Literal["unknown", "timeout", "rate_limited", "error", "refused", "truncated", "empty", "invalid"]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 # Set through `params`, these would defeat the cap, the budget or the guard.
 _RESERVED_PARAMS = {
     **dict.fromkeys(
@@ -21,6 +21,13 @@ _RESERVED_PARAMS = {
     **dict.fromkeys(["messages", "input", "contents", "prompt"], "prompt"),
     "model": "model",
     "stream": "stream",
+}
+_CRON_NAMES = {
+    "@hourly": "0 * * * *",
+    **dict.fromkeys(["@daily", "@midnight"], "0 0 * * *"),
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    **dict.fromkeys(["@yearly", "@annually"], "0 0 1 1 *"),
 }
 
 
@@ -40,6 +47,19 @@ def _model(model: str) -> str:
     if not (provider and name and model.isprintable()) or " " in model:
         raise ValueError("write a model as provider/name, such as openai/gpt-5.4-mini")
     return model
+
+
+def _plain_cron(schedule: str) -> str:
+    """Spell out `@weekly` and its like, and the `?` that other schedulers write in a day field."""
+    if named := _CRON_NAMES.get(schedule.strip().lower()):
+        return named
+    if "?" not in schedule or len(fields := schedule.split()) < 5:
+        return schedule
+    if len(fields) == 6 and fields[-1][0].isdigit():
+        raise ValueError("Name the weekdays, as in MON-FRI: Quartz and cron number them differently")
+    for day in (-3, -1):
+        fields[day] = "*" if fields[day] == "?" else fields[day]
+    return " ".join(fields)
 
 
 def _shape(value: Any) -> str:
@@ -124,6 +144,7 @@ class Rule(Strict):
     def _cron(cls, schedule: str | None) -> str | None:
         if schedule is None:
             return None
+        schedule = _plain_cron(schedule)
         try:
             next(CronSim(schedule, datetime.now(UTC)))
         except (CronSimError, StopIteration, ValueError) as error:

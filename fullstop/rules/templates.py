@@ -23,6 +23,15 @@ def check_code_size(sources: Iterable[str]) -> None:
                     )
 
 
+def literal_text(source: str) -> Iterator[str]:
+    """The text of a template that lies outside its tags and `raw` blocks."""
+    previous = ""
+    for _, kind, text in sandbox.environment.lex(source):
+        if kind == "data" and previous != "raw_begin":
+            yield text
+        previous = kind
+
+
 class Template:
     def __init__(self, source: str) -> None:
         """Raises ValueError for a template that could never render."""

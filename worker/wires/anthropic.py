@@ -12,6 +12,9 @@ from . import reading, schemas, streams
 from .reading import Json, child, children, count, needed_text, note_block, text, word
 
 _VERSION = "2023-06-01"
+_VERTEX_VERSION = "vertex-2023-10-16"
+# A refusal in these categories, or in none, is not billed if it comes before any output.
+_FREE_REFUSALS = ("cyber", "cryptanalysis", "general_harms", None)
 _FALLBACK_BETA = "server-side-fallback-2026-07-01"
 _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16_384, "xhigh": 24_576, "max": 32_768}
 
@@ -22,15 +25,19 @@ def build(arm: ArmPlan, prompt: Prompt, cap: int | None) -> tuple[str, Json, dic
         content = [*map(_image, prompt.images), {"type": "text", "text": prompt.text}]
     body: Json = {"model": arm.name, "max_tokens": cap, "messages": [{"role": "user", "content": content}]}
     body |= _thinking(arm, cap or 0)
-    native = arm.family.takes_schema and arm.provider.structured_output == "json_schema"
-    if schema := schemas.skeleton(prompt.schema) if native else None:
-        body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": schema}
-    if system := schemas.system_for(prompt, schema):
+    if fitted := arm.fitted(prompt.schema):
+        body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": fitted.schema}
+    if system := schemas.system_for(arm, prompt):
         body["system"] = system
     if arm.streams(cap):
         body["stream"] = True
     beta = {"anthropic-beta": _FALLBACK_BETA} if "fallbacks" in arm.spec.params else {}
-    return "/v1/messages", body, {"anthropic-version": _VERSION} | beta
+    path = "/v1/messages"
+    if arm.provider.auth == "google":
+        body["anthropic_version"] = _VERTEX_VERSION
+        method = "streamRawPredict" if arm.streams(cap) else "rawPredict"
+        path = f"/publishers/anthropic/models/{body.pop('model')}:{method}"
+    return path, body, {"anthropic-version": _VERSION} | beta
 
 
 def _image(url: str) -> Json:
@@ -40,16 +47,23 @@ def _image(url: str) -> Json:
 
 
 def _thinking(arm: ArmPlan, cap: int) -> Json:
-    effort = arm.family.least_effort if arm.spec.effort == "none" else arm.spec.effort
+    effort, how = arm.effort, arm.family.thinking
     if effort is None:
         return {}
     if effort == "none":
-        return {"thinking": {"type": "disabled"}}
-    if not arm.family.thinking_budget:
-        return {"output_config": {"effort": "low" if effort == "minimal" else effort}}
-    # The budget must be at least 1,024 and leave room for the answer.
+        return {"thinking": {"type": arm.family.thinking_off}}
+    fields: Json = {}
+    if how != "budget":
+        fields["output_config"] = {"effort": "low" if effort == "minimal" else effort}
+    if "thinking" in arm.spec.params:
+        return fields  # Merged with ours, the user's would be neither kind.
+    # A budget must be at least 1,024 and leave room for the answer.
     budget = min(_BUDGETS[effort], cap * 3 // 4)
-    return {"thinking": {"type": "enabled", "budget_tokens": budget}} if budget >= 1024 else {}
+    if how == "adaptive":
+        fields["thinking"] = {"type": "adaptive"}
+    elif how != "level" and budget >= 1024:
+        fields["thinking"] = {"type": "enabled", "budget_tokens": budget}
+    return fields
 
 
 def read(body: Json, completion: Completion) -> None:
@@ -80,11 +94,30 @@ def _read_usage(body: Json, completion: Completion) -> None:
         entry for entry in reading.listed(usage, "iterations") if count(entry, "input_tokens") is not None
     ]
     completion.usage = [_usage(entry) for entry in iterations or [usage]]
+    completion.served = {name: word(usage, name) for name in ("speed", "inference_geo")}
+    _mark_free_refusals(body, iterations or [usage], completion.usage)
     completion.usage[0].reasoning_tokens = count(usage, "output_tokens_details", "thinking_tokens")
     completion.usage[0].web_searches = count(usage, "server_tool_use", "web_search_requests") or 0
     for entry in iterations:
         if entry.get("type") == "fallback_message":
             completion.model = word(entry, "model") or word(body, "model")
+
+
+def _mark_free_refusals(body: Json, entries: list[Json], parts: list[Usage]) -> None:
+    """Each attempt that declined is followed by a `fallback` block with its category, but for the last."""
+    content = reading.listed(body, "content")
+    refusals = [block.get("trigger") for block in content if word(block, "type") == "fallback"]
+    if body.get("stop_reason") == "refusal" and len(refusals) == len(content):
+        refusals.append(body.get("stop_details") or {})
+    attempts = (
+        part
+        for entry, part in zip(entries, parts, strict=True)
+        if entry.get("type") in (None, "message", "fallback_message")
+    )
+    for refusal, part in zip(refusals, attempts, strict=False):
+        part.free = (
+            refusal is not None and part.output_tokens == 0 and word(refusal, "category") in _FREE_REFUSALS
+        )
 
 
 def _usage(given: Json) -> Usage:

@@ -7,7 +7,7 @@ from fullstop.rules.plan import ArmPlan
 from fullstop.rules.prompts import Prompt
 
 from ..completion import Completion
-from . import openai_style, reading, streams
+from . import openai_style, reading, schemas, streams
 from .reading import Json, child, children, note_block, text
 
 
@@ -18,13 +18,13 @@ def build(arm: ArmPlan, prompt: Prompt, cap: int | None) -> tuple[str, Json, dic
         images = [{"type": "image_url", "image_url": {"url": url}} for url in prompt.images]
         content = [{"type": "text", "text": prompt.text}, *images]
     messages = [{"role": "user", "content": content}]
-    if system := openai_style.system(prompt, output):
+    if system := schemas.system_for(arm, prompt):
         messages.insert(0, {"role": "system", "content": system})
     body: Json = {"model": arm.name, "messages": messages, provider.cap_parameter: cap}
     if output:
         kind = output.pop("type")
         body["response_format"] = {"type": kind, kind: output} if output else {"type": kind}
-    if effort := openai_style.effort(arm):
+    if effort := arm.effort:
         body |= _effort(provider.effort_parameter, effort)
     if arm.images_asked:
         body["modalities"] = ["image", "text"]
@@ -43,14 +43,13 @@ def _effort(parameter: str, effort: str) -> Json:
             return {"thinking": {"type": "disabled"}}
         case "thinking":
             return {"thinking": {"type": "enabled"}, "reasoning_effort": effort}
-        case "none":
-            return {}
     return {"reasoning_effort": effort}
 
 
 def read(body: Json, completion: Completion) -> None:
     openai_style.read_usage(body, completion)
     completion.request_id = completion.request_id or reading.word(body, "id")
+    completion.from_ollama = body.get("system_fingerprint") == "fp_ollama"
     if not body.keys() & {"choices", "usage", "error"} and body.get("object") != "chat.completion":
         raise reading.Malformed("it has no choices")
     choice = next(iter(children(body, "choices")), {})
@@ -71,11 +70,7 @@ def read(body: Json, completion: Completion) -> None:
     if refusal := "".join(refusals).strip():
         completion.refused, completion.explanation = True, refusal
         note_block(completion, "refusal")
-    filters = reading.dig(choice, "content_filter_results")
-    if isinstance(filters, dict):
-        completion.category = (
-            ", ".join(name for name in filters if reading.dig(filters, name, "filtered")) or None
-        )
+    completion.category = reading.filtered(choice.get("content_filter_results"))
     if message.get("tool_calls") or message.get("function_call"):
         note_block(completion, "tool_call")
     for image in children(message, "images"):
@@ -104,6 +99,10 @@ class Stream(streams.Stream):
 
     def add(self, event: Json) -> None:
         self.top.setdefault("id", event.get("id"))
+        for name in ("service_tier", "system_fingerprint"):
+            if event.get(name):
+                self.top[name] = event[name]
+        usage = event.get("usage") or reading.dig(event, "x_groq", "usage")
         for choice in children(event, "choices")[:1]:
             for name in ("finish_reason", "native_finish_reason", "content_filter_results", "error"):
                 # A later "stop" must not hide an earlier "length".
@@ -112,7 +111,8 @@ class Stream(streams.Stream):
             if choice.get("error") or (choice.get("finish_reason") and not self.provider.stream_done):
                 self.ended = True
             self._add_delta(child(choice, "delta"))
-        if usage := event.get("usage") or reading.dig(event, "x_groq", "usage"):
+            usage = usage or choice.get("usage")
+        if usage:
             self.top["usage"] = usage
             self.usage_is_final = self.ended or "finish_reason" in self._choice
 

@@ -12,27 +12,27 @@ from ..completion import Completion
 from . import reading, schemas, streams
 from .reading import Json, child, children, count, listed, note_block, text, word
 
-_BUDGETS = {"minimal": 512, "low": 2048, "medium": 8192, "high": 24_576}
+_BUDGETS = {"none": 0, "minimal": 512, "low": 2048, "medium": 8192, "high": 24_576}
+_VERTEX_TIERS = {"ON_DEMAND": "standard", "ON_DEMAND_PRIORITY": "priority", "ON_DEMAND_FLEX": "flex"}
 
 
 def build(arm: ArmPlan, prompt: Prompt, cap: int | None) -> tuple[str, Json, dict[str, str]]:
     config: Json = {"maxOutputTokens": cap}
-    schema = None
-    if prompt.schema is not None and arm.provider.structured_output != "none":
+    if (
+        prompt.schema is not None
+        and arm.provider.structured_output != "none"
+        and arm.family.schemas != "none"
+    ):
         config["responseMimeType"] = "application/json"
-        if (
-            schema := prompt.schema
-            if schemas.is_plain(prompt.schema, closed=False)
-            else schemas.skeleton(prompt.schema)
-        ):
-            config["responseJsonSchema"] = schema
+    if fitted := arm.fitted(prompt.schema):
+        config["responseJsonSchema"] = fitted.schema
     if thinking := _thinking(arm):
         config["thinkingConfig"] = thinking
     if arm.images_asked:
         config["responseModalities"] = ["TEXT", "IMAGE"]
     parts = [*map(_image, prompt.images), {"text": prompt.text}]
     body: Json = {"contents": [{"role": "user", "parts": parts}], "generationConfig": config}
-    if system := schemas.system_for(prompt, schema):
+    if system := schemas.system_for(arm, prompt):
         body["systemInstruction"] = {"parts": [{"text": system}]}
     root = "/publishers/google" if arm.provider.auth == "google" else "/v1beta"
     method = "streamGenerateContent?alt=sse" if arm.streams(cap) else "generateContent"
@@ -51,19 +51,18 @@ def _image(url: str) -> Json:
 
 
 def _thinking(arm: ArmPlan) -> Json | None:
-    effort = arm.family.least_effort if arm.spec.effort == "none" else arm.spec.effort
-    if effort is None:
+    if arm.effort is None:
         return None
-    if effort == "none":
-        return {"thinkingBudget": 0} if arm.family.reasons or not arm.family.output_limit else None
-    if arm.family.thinking_budget:
-        return {"thinkingBudget": _BUDGETS.get(effort, _BUDGETS["high"])}
-    return {"thinkingLevel": "XHIGH" if effort == "max" else effort.upper()}
+    if arm.effort == "none" or arm.family.thinking == "budget":
+        return {"thinkingBudget": _BUDGETS.get(arm.effort, _BUDGETS["high"])}
+    return {"thinkingLevel": "XHIGH" if arm.effort == "max" else arm.effort.upper()}
 
 
 def read(body: Json, completion: Completion) -> None:
     if isinstance(usage := body.get("usageMetadata"), dict):
         completion.usage = [_usage(usage)]
+        tier = word(usage, "serviceTier") or _VERTEX_TIERS.get(word(usage, "trafficType") or "")
+        completion.served = {"service_tier": tier}
     completion.request_id = completion.request_id or word(body, "responseId")
     if not body.keys() & {"candidates", "promptFeedback", "usageMetadata", "error"}:
         raise reading.Malformed("it has no candidates")

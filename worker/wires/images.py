@@ -9,7 +9,6 @@ from .reading import Json, children, text
 from .streams import Stream
 
 __all__ = ["Stream", "build", "read"]
-_SIGNATURES = {"/9j/": "image/jpeg", "iVBOR": "image/png", "UklGR": "image/webp", "R0lGO": "image/gif"}
 
 
 def build(arm: ArmPlan, prompt: Prompt, cap: int | None) -> tuple[str, Json, dict[str, str]]:
@@ -38,10 +37,10 @@ def read(body: Json, completion: Completion) -> None:
         raise reading.Malformed("it has no data")
     for item in children(body, "data"):
         if encoded := text(item, "b64_json"):
-            signed = next((kind for start, kind in _SIGNATURES.items() if encoded.startswith(start)), None)
-            declared = text(item, "media_type") or text(item, "mime_type")
-            output_format = (text(body, "output_format") or "png").replace("svg", "svg+xml")
-            reading.add_image(completion, signed or declared or f"image/{output_format}", encoded)
+            # The guard takes the media type from the bytes.
+            reading.add_image(completion, "image/png", encoded.rpartition(",")[2])
+        elif found := reading.split_data_url(text(item, "url")):
+            reading.add_image(completion, *found)
         elif url := text(item, "url"):
             reading.note_block(completion, "image_url")
             completion.text = url  # Kept on the usage row, so that the paid picture can still be had.

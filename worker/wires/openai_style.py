@@ -3,52 +3,36 @@
 from typing import Any
 
 from fullstop.common.money import UNITS_PER_USD, to_units
+from fullstop.providers import dialects
 from fullstop.providers.prices import Usage
 from fullstop.rules.plan import ArmPlan
 from fullstop.rules.prompts import Prompt
 
 from ..completion import Completion
-from . import schemas
-from .reading import Json, count, dig
+from .reading import Json, count, dig, word
 
 _MOST_USD = 100_000
 
 
-def effort(arm: ArmPlan) -> str | None:
-    if arm.spec.effort != "none":
-        return arm.spec.effort
-    # A model that is known not to reason would reject the parameter.
-    if arm.family.output_limit and not arm.family.reasons and not arm.spec.reasoning_model:
-        return None
-    return arm.family.least_effort
-
-
 def output_format(arm: ArmPlan, prompt: Prompt) -> Json | None:
-    """Both formats demand an object at the root."""
-    schema, mode = prompt.schema, arm.provider.structured_output
-    if schema is None or schema.get("type") != "object" or mode == "none" or not arm.family.takes_schema:
-        return None
-    if mode == "json_object":
-        return {"type": "json_object"}
-    # A router hands the schema on, and Anthropic rejects most keywords.
-    if "claude" in arm.name and (schema := schemas.skeleton(schema)) is None:
-        return None
-    strict = "anyOf" not in schema and schemas.is_plain(schema, closed=True)
-    return {"type": "json_schema", "name": "output", "schema": schema, "strict": strict}
-
-
-def system(prompt: Prompt, output: Json | None) -> str | None:
-    return schemas.system_for(prompt, output.get("schema") if output else None)
+    if fitted := arm.fitted(prompt.schema):
+        return {"type": "json_schema", "name": "output", "schema": fitted.schema, "strict": fitted.strict}
+    wants_object = prompt.schema is not None and dialects.is_object(prompt.schema)
+    return (
+        {"type": "json_object"} if wants_object and arm.provider.structured_output == "json_object" else None
+    )
 
 
 def read_usage(body: Json, completion: Completion) -> None:
     """The wires share one shape under two sets of names."""
+    completion.served = {"service_tier": word(body, "service_tier")}
     if not isinstance(given := body.get("usage") or dig(body, "x_groq", "usage"), dict):
         return
     chat = "prompt_tokens" in given or "completion_tokens" in given
     sent, received = ("prompt_tokens", "completion_tokens") if chat else ("input_tokens", "output_tokens")
     inputs, outputs = given.get(f"{sent}_details"), given.get(f"{received}_details")
     cached = count(inputs, "cached_tokens")
+    cached = count(given, "cached_tokens") if cached is None else cached  # Moonshot's place for it.
     usage = Usage(
         count(given, sent),
         count(given, received),

@@ -102,6 +102,12 @@ def split_data_url(url: str) -> tuple[str, str] | None:
     return (head.removeprefix("data:").partition(";")[0], data) if head.startswith("data:") else None
 
 
+def filtered(results: Any) -> str | None:
+    """The categories that Azure's content filter stopped."""
+    names = results if isinstance(results, dict) else ()
+    return ", ".join(name for name in names if dig(results, name, "filtered")) or None
+
+
 def read_fault(body: Json, failed: bool) -> Fault | None:
     error = body.get("error") or (body if failed else None)
     if not error:
@@ -115,7 +121,10 @@ def read_fault(body: Json, failed: bool) -> Fault | None:
     words = [word(error, name) or "" for name in ("type", "code", "status")]
     words += [
         word(error, "details", "error_code") or "",
+        word(error, "metadata", "error_type") or "",
+        word(error, "innererror", "code") or "",
         "failed_generation" * ("failed_generation" in error),
+        "moderation" * bool(flagged := listed(error, "metadata", "reasons")),
     ]
     delay = None
     for detail in listed(error, "details"):
@@ -123,5 +132,12 @@ def read_fault(body: Json, failed: bool) -> Fault | None:
         if found := re.fullmatch(r"(\d{1,9}(\.\d+)?)s", word(detail, "retryDelay") or "", re.ASCII):
             delay = float(found[1])
     return Fault(
-        message, next((n for n in numbers if n and 400 <= n < 600), None), " ".join(words).lower(), delay
+        message,
+        next((number for number in numbers if number and 400 <= number < 600), None),
+        " ".join(words).lower(),
+        delay,
+        category=filtered(dig(error, "innererror", "content_filter_result"))
+        or ", ".join(map(str, flagged))
+        or None,
+        rejected_text=word(error, "failed_generation") or "",
     )

@@ -5,7 +5,7 @@ from fullstop.rules.plan import ArmPlan
 from fullstop.rules.prompts import Prompt
 
 from ..completion import Completion
-from . import openai_style, reading, streams
+from . import openai_style, reading, schemas, streams
 from .reading import Json, child, children, needed_text, note_block, text
 
 _TERMINAL = ("response.completed", "response.incomplete", "response.failed")
@@ -21,11 +21,11 @@ def build(arm: ArmPlan, prompt: Prompt, cap: int | None) -> tuple[str, Json, dic
         "max_output_tokens": cap,
     }
     body["store"] = False  # The default would leave every prompt with the provider.
-    if system := openai_style.system(prompt, output):
+    if system := schemas.system_for(arm, prompt):
         body["instructions"] = system
     if output:
         body["text"] = {"format": output}
-    if effort := openai_style.effort(arm):
+    if effort := arm.effort:
         body["reasoning"] = {"effort": effort}
     if arm.streams(cap):
         body["stream"] = True

@@ -46,15 +46,21 @@ class Events:
         self.seen = False
         self._partial: list[bytes] = []
         self._data: list[bytes] = []
-        self._is_error = False
+        self._is_error = self._after_cr = False
 
     def feed(self, chunk: bytes) -> None:
+        # A line ends at LF, CR or CRLF, and a chunk can end between the two.
+        if self._after_cr:
+            chunk = chunk.removeprefix(b"\n")
+        self._after_cr = chunk.endswith(b"\r")
+        if b"\r" in chunk:
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
         self._partial.append(chunk)
         if b"\n" in chunk:
             *lines, rest = b"".join(self._partial).split(b"\n")
             self._partial = [rest]
             for line in lines:
-                self._line(line.rstrip(b"\r"))
+                self._line(line)
 
     def finish(self) -> None:
         """The last event may lack its blank line. If it was cut, it is simply not there."""

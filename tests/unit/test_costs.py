@@ -1,0 +1,122 @@
+"""A call is priced as it was served. Each reply has 100 input and 20 output tokens unless it says otherwise."""
+
+from decimal import Decimal
+
+import pytest
+
+from tests.harness.provider import Reply
+from tests.harness.replies import answer, body, events, sse
+
+from .calls import judged, prepared, settings_with
+
+OPUS = "anthropic/claude-opus-5"  # $5 in, $25 out
+
+
+@pytest.mark.parametrize(
+    ("asked", "served", "cost"),
+    [("priority", "default", "0.00055"), (None, "priority", "0.0011"), ("flex", None, "0.000275")],
+)
+def test_the_tier_that_openai_names_is_priced(asked, served, cost):
+    arm, tier = {"params": {"service_tier": asked}}, {"service_tier": served}
+    stream = sse([event if event == "[DONE]" else event | tier for event in events("chat", ["Hi"])])
+    for provider, reply in (
+        ("openai", body("chat", ["Hi"]) | tier),
+        ("openai", stream),
+        ("openai-responses", body("responses", ["Hi"]) | tier),
+    ):
+        assert judged(Reply(reply), arm | {"model": f"{provider}/gpt-5.4"}).cost == cost
+
+
+@pytest.mark.parametrize("name", ["gemini-4-neon", "gemini-3.7-flash", "models/gemini-3.7-flash"])
+@pytest.mark.parametrize(
+    ("served", "factor"),
+    [
+        ({"serviceTier": "flex"}, "0.5"),
+        ({"trafficType": "ON_DEMAND_PRIORITY"}, "1.8"),
+        ({"serviceTier": "standard"}, 1),
+    ],
+)
+def test_the_tier_that_gemini_names_is_priced(name, served, factor):
+    plain = Decimal(judged(answer(wire="gemini"), f"gemini/{name}").cost)
+    reply = body("gemini", ["Hi"])
+    reply["usageMetadata"] |= served
+    arm = {"model": f"gemini/{name}", "params": {"serviceTier": "flex"}}
+    assert Decimal(judged(Reply(reply), arm).cost) == plain * Decimal(factor) > 0
+
+
+def claude(parts=("Hi",), usage=None, **fields):
+    reply = body("anthropic", parts) | fields
+    reply["usage"] |= usage or {}
+    return Reply(reply)
+
+
+@pytest.mark.parametrize(
+    ("category", "parts", "cost"),
+    [
+        ("cyber", [], "0"),
+        (None, [], "0"),
+        ("bio", [], "0.0005"),
+        ("new", [], "0.0005"),
+        ("cyber", ["I"], "0.001"),
+    ],
+)
+def test_a_refusal_is_free_only_before_output_and_in_a_free_category(category, parts, cost):
+    usage = {"output_tokens": 20 * len(parts)}
+    call = judged(claude(parts, usage, stop_reason="refusal", stop_details={"category": category}), OPUS)
+    assert (call.outcome, call.cost) == ("refused", cost)
+
+
+@pytest.mark.parametrize(("category", "cost"), [("cyber", "0.0006"), ("bio", "0.0011")])
+def test_so_is_an_attempt_that_a_server_side_fallback_replaced(category, cost):
+    declined = {"type": "message", "input_tokens": 100, "output_tokens": 0}
+    served = {
+        "type": "fallback_message",
+        "model": "claude-sonnet-4-6",
+        "input_tokens": 100,
+        "output_tokens": 20,
+    }
+    content = [{"type": "fallback", "trigger": {"category": category}}, {"type": "text", "text": "Hi"}]
+    assert judged(claude(usage={"iterations": [declined, served]}, content=content), OPUS).cost == cost
+
+
+@pytest.mark.parametrize(
+    ("params", "usage", "cost"),
+    [
+        ({}, {"inference_geo": "us"}, "0.0011"),
+        ({"inference_geo": "us"}, {}, "0.0011"),
+        ({}, {"inference_geo": "global"}, "0.001"),
+        ({"speed": "fast"}, {"speed": "standard"}, "0.001"),
+        ({"speed": "fast"}, {"speed": "fast", "inference_geo": "us"}, "0.0022"),
+    ],
+)
+def test_anthropics_place_and_speed_are_priced(params, usage, cost):
+    assert judged(claude(usage=usage), {"model": OPUS, "params": params}).cost == cost
+
+
+@pytest.mark.parametrize("named", ["claude-opus-5", "claude-opus-5-20260801"])
+def test_an_arms_price_covers_an_iteration_that_names_its_model(named):
+    iteration = {"type": "message", "model": named, "input_tokens": 100, "output_tokens": 20}
+    arm = {"model": OPUS, "price": {"input": 1, "output": 5}}
+    assert judged(claude(usage={"iterations": [iteration]}), arm).cost == "0.0002"
+
+
+@pytest.mark.parametrize(
+    ("model", "place", "cost"),
+    [
+        ("bedrock-anthropic/anthropic.claude-haiku-4-5", "global", "0.00022"),
+        ("vertex-anthropic/claude-haiku-4-5@20251001", "global", "0.0002"),
+        ("vertex-anthropic/claude-haiku-4-5@20251001", "eu", "0.00022"),
+        ("foundry-anthropic/claude-haiku-4-5", "global", "0.0002"),
+    ],
+)
+def test_claude_is_priced_on_each_cloud(tmp_path, model, place, cost):
+    assert judged(claude(), model, settings=settings_with(tmp_path, CLOUD_ML_REGION=place)).cost == cost
+
+
+def test_the_candidates_of_a_rule_stored_earlier_count_against_the_budget():
+    def worst_case(params):
+        arm = {"model": "gemini/m", "params": params, "price": {"input": 0, "output": 1}}
+        _, arm, prompt, cap = prepared(arm)
+        return arm.worst_case(prompt, cap)
+
+    assert worst_case({"generationConfig": {"candidateCount": 8}}) == 8 * worst_case({})
