@@ -1,5 +1,6 @@
 """The ledger."""
 
+import re
 from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal
 
@@ -7,6 +8,7 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
 from fullstop.client import results
+from fullstop.errors import invalid
 from fullstop.ledger import reports, rollups, usage, views
 
 from .. import web
@@ -32,6 +34,8 @@ async def _filters(
     web.timezone(tz)
     named = (value or None for value in (rule, run, step, provider, model, outcome))
     span = (web.moment("since", since, tz), web.moment("until", until, tz))
+    if since and since == until and re.fullmatch(r"(?i)today|\d{4}-\d\d", since):
+        raise invalid("until", f"is exclusive, so this span is empty. Give the day or month after {since}")
     return usage.CallFilter(*named, *span, web.label_filters(request))  # type: ignore[arg-type,call-arg]
 
 
@@ -77,7 +81,7 @@ async def get_rollups(
     request: Request,
     wanted: Filters,
     by: Annotated[
-        str, Query(description="Of rule, step, tag, outcome, provider, model, day, hour, label.NAME.")
+        str, Query(description="Of rule, step, tag, outcome, provider, model, hour, day, month, label.NAME.")
     ] = "tag",
     tz: str = "UTC",
     format: Format = "json",

@@ -11,17 +11,19 @@ from fullstop.cli.output import Json, Labels, dollars, pairs, say, show_json, ta
 from fullstop.client import Client
 from fullstop.errors import ConfigError
 
-Moment = Annotated[str | None, typer.Option(help="A time, a date or an age such as 7d.")]
+Moment = Annotated[
+    str | None, typer.Option(help="A time, a date, a month such as 2026-12, today, or an age such as 7d.")
+]
 
 
 def usage(
     by: Annotated[
-        str, typer.Option(help="Of rule, step, tag, outcome, provider, model, day, hour, label.NAME.")
+        str, typer.Option(help="Of rule, step, tag, outcome, provider, model, hour, day, month, label.NAME.")
     ] = "rule,tag",
     rule: str | None = None,
     since: Moment = None,
     until: Moment = None,
-    tz: Annotated[str, typer.Option(help="The time zone of days and hours.")] = "UTC",
+    tz: Annotated[str, typer.Option(help="The time zone of hours, days and months.")] = "UTC",
     labels: Labels = None,
     calls: Annotated[bool, typer.Option("--calls", help="The usage rows themselves.")] = False,
     ranking: Annotated[bool, typer.Option("--ranking", help="Each step's models, best first.")] = False,

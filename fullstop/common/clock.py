@@ -3,7 +3,7 @@
 import re
 import secrets
 import time
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 SECOND = 1_000_000
@@ -44,18 +44,47 @@ def check_timezone(name: str) -> str:
     return name
 
 
-def parse_moment(text: str, timezone: str = "UTC") -> int:
-    """A time, a date (its midnight in `timezone`), or an age such as `90d`."""
+def midnight(day: date, timezone: str) -> int:
+    return from_datetime(datetime(day.year, day.month, day.day, tzinfo=ZoneInfo(timezone)))
+
+
+def next_month(day: date) -> date:
+    """The first day of the month after."""
+    return date(day.year + day.month // 12, day.month % 12 + 1, 1)
+
+
+def parse_moment(text: str, timezone: str = "UTC", end: bool = False) -> int:
+    """A time, an age such as `90d`, or the start in `timezone` of `today`, a date or a month.
+
+    With `end`, those three stand for their end, so that a span includes the day or month that it names last.
+    """
     if age := re.fullmatch(r"(\d{1,5})([smhdw])", text, re.ASCII):
         return max(now() - int(age[1]) * _UNITS[age[2]] * SECOND, 0)
     try:
+        if days := _days_named(text, timezone):
+            return max(midnight(days[1] if end else days[0], timezone), 0)
         # An offset's plus arrives as a space when the query was not encoded.
         moment = datetime.fromisoformat(re.sub(r"(?<=:\d\d) (?=\d\d:\d\d$)", "+", text.upper()))
     except ValueError:
         raise ValueError(
-            "must be an RFC 3339 time, a date such as 2027-01-31, or an age such as 7d"
+            "must be an RFC 3339 time, a date such as 2027-01-31, a month such as 2027-01, today,"
+            " or an age such as 7d"
         ) from None
     return max(from_datetime(moment if moment.tzinfo else moment.replace(tzinfo=ZoneInfo(timezone))), 0)
+
+
+def _days_named(text: str, timezone: str) -> tuple[date, date] | None:
+    """The first day of a named day or month, and the day after its last."""
+    if text.lower() == "today":
+        text = day_of(now(), timezone)
+    # The year 9999 has no day after its last.
+    if not re.fullmatch(r"(?!9999-12-31)\d{4}-\d\d(-\d\d)?", text, re.ASCII):
+        return None
+    if text.count("-") == 1:
+        first = date.fromisoformat(f"{text}-01")
+        return first, next_month(first)
+    day = date.fromisoformat(text)
+    return day, day + timedelta(days=1)
 
 
 def new_id() -> str:

@@ -1,13 +1,16 @@
 """Cutting spans of time into the periods that rollups are kept in. All times here are in seconds."""
 
 from collections.abc import Iterator
-from datetime import datetime, time, timedelta
+from datetime import datetime, timedelta
 from zoneinfo import ZoneInfo
 
+from fullstop.common import clock
 from fullstop.store.deltas import QUARTER
 
 HOUR, DAY = 3600, 86_400
 GRAINS = (DAY, 4 * HOUR, HOUR, QUARTER)
+# What a rollup can be cut into by local time, shortest first.
+UNITS = ("hour", "day", "month")
 _GRAIN_SHIFT = 10**12
 
 
@@ -29,21 +32,22 @@ def cover(start: int, end: int) -> Iterator[int]:
 
 
 def slots(start: int, end: int, unit: str | None, timezone: str) -> Iterator[tuple[int, int]]:
-    """The local days or hours that touch a span, each from its own start to its own end."""
+    """The local hours, days or months that touch a span, each from its own start to its own end."""
     if unit is None:
         yield start, end
         return
     zone = ZoneInfo(timezone)
     local = datetime.fromtimestamp(start, zone)
-    if unit == "day":
-        start = int(datetime.combine(local.date(), time(), zone).timestamp())
-    else:
+    if unit == "hour":
         start -= local.minute * 60 + local.second
+    else:
+        start = clock.midnight(local if unit == "day" else local.replace(day=1), timezone) // clock.SECOND
     while start < end:
         local = datetime.fromtimestamp(start, zone)
-        if unit == "day":
-            following = int(datetime.combine(local.date() + timedelta(days=1), time(), zone).timestamp())
-        else:
+        if unit == "hour":
             following = start + HOUR - local.minute * 60
+        else:
+            day = local.date() + timedelta(days=1) if unit == "day" else clock.next_month(local)
+            following = clock.midnight(day, timezone) // clock.SECOND
         yield start, following
         start = following

@@ -66,12 +66,12 @@ class RollupQuery:
         self.by = list(dict.fromkeys(self.by))
         for name in self.by:
             is_label = name.startswith("label.") and re.fullmatch(LABEL_NAME, name.removeprefix("label."))
-            if not is_label and name not in (*_COLUMNS, "day", "hour"):
-                known = ", ".join((*_COLUMNS, "day", "hour", "label.NAME"))
+            if not is_label and name not in (*_COLUMNS, *periods.UNITS):
+                known = ", ".join((*_COLUMNS, *periods.UNITS, "label.NAME"))
                 raise invalid("by", f"{name[:80]!r} is not one of {known}")
         if len(self.by) > 16:
             raise invalid("by", "at most 16 fields")
-        self.unit = "hour" if "hour" in self.by else "day" if "day" in self.by else None
+        self.unit = next((unit for unit in periods.UNITS if unit in self.by), None)
         self.columns = list(dict.fromkeys(c for name in self.by for c in _COLUMNS.get(name, ())))
         self.labels = [name.removeprefix("label.") for name in self.by if name.startswith("label.")]
 
@@ -114,14 +114,15 @@ def _reader(query: RollupQuery, name: str) -> Callable[[tuple[Any, ...]], Any]:
     if name == "tag":
         step, outcome = columns.index("step"), columns.index("outcome")
         return lambda key: tag(key[step], key[outcome])
-    if name not in ("day", "hour"):
+    if name not in periods.UNITS:
         return itemgetter(columns.index(_COLUMNS.get(name, (name,))[0]))
 
     @cache
     def when(slot: int) -> str:
-        if name == "day":
-            return clock.day_of(slot * clock.SECOND, query.timezone)
-        return f"{clock.to_datetime(slot * clock.SECOND):%Y-%m-%dT%H:%M:%SZ}"
+        if name == "hour":
+            return f"{clock.to_datetime(slot * clock.SECOND):%Y-%m-%dT%H:%M:%SZ}"
+        day = clock.day_of(slot * clock.SECOND, query.timezone)
+        return day if name == "day" else day[:7]
 
     return lambda key: when(key[0])
 

@@ -18,7 +18,19 @@ from tests.harness import ledger
 from tests.harness.replies import answer, cut_off, failure
 from tests.harness.stack import step
 
-BY = ["rule", "step", "tag", "outcome", "provider", "model", "day", "hour", "label.customer", "label.team"]
+BY = [
+    "rule",
+    "step",
+    "tag",
+    "outcome",
+    "provider",
+    "model",
+    "hour",
+    "day",
+    "month",
+    "label.customer",
+    "label.team",
+]
 ZONES = [
     "UTC",
     "Asia/Kolkata",
@@ -40,7 +52,9 @@ def group_of(row, name, zone):
         hour += timedelta(minutes=30) * (hour.astimezone(local.tzinfo).utcoffset() != local.utcoffset())
         return f"{hour:%Y-%m-%dT%H:%M:%SZ}"
     labels = {f"label.{label}": value for label, value in row["labels"].items()}
-    return (row | labels | {"rule": row["rule_id"], "day": local.date().isoformat()}).get(name)
+    return (row | labels | {"rule": row["rule_id"], "day": f"{local:%F}", "month": f"{local:%Y-%m}"}).get(
+        name
+    )
 
 
 def sums(rows):
@@ -114,6 +128,33 @@ def test_any_rollup_equals_its_rows(start):
     ]
     by_customer = csv.DictReader(io.StringIO(app.cli("usage", "--by", "label.customer", "--csv").stdout))
     assert {row["label.customer"] for row in by_customer} == {"acme", "'=1+1", "ถ้วย", ""}
+
+
+def test_a_month_is_local_and_can_be_named(start):
+    app = start()
+    dice = random.Random(1)
+    moments = ["2026-10-31T16:59:59Z", "2026-10-31T17:00:00Z", "2026-11-30T16:59:59Z", "2026-11-30T17:00:00Z"]
+    calls = [
+        ledger.call(dice, moment, "a", "x", "m", "ok", {"customer": "acme"})
+        for moment in [*map(clock.parse_moment, moments), clock.now()]
+    ]
+    ledger.with_runtime(app, lambda runtime: runtime.database.write(ledger.write_calls, calls))
+
+    def months(**params):
+        return {
+            item["month"]: item["calls"] for item in app.get("/usage/rollups", by="month", **params)["items"]
+        }
+
+    assert months(until="2026-12") == {"2026-11": 2, "2026-10": 2}
+    assert months(until="2026-12", tz="Asia/Bangkok") == {"2026-11": 2, "2026-10": 1}
+    assert sum(months(since="today").values()) == 1
+    span = ("--since", "2026-11", "--until", "2026-12", "--tz", "Asia/Bangkok")
+    (line,) = csv.DictReader(
+        io.StringIO(app.cli("usage", "--by", "month,label.customer", *span, "--csv").stdout)
+    )
+    assert (line["month"], line["label.customer"], line["calls"]) == ("2026-11", "acme", "2")
+    empty = app.http.get("/usage/rollups?since=2026-11&until=2026-11")
+    assert (empty.status_code, "exclusive" in empty.text) == (422, True)
 
 
 def test_labelled_calls_never_show_as_unlabelled_while_more_arrive(start):
