@@ -100,6 +100,11 @@ class Provider(Strict):
     price_factor: Annotated[Decimal, Field(ge=0, le=100)] = Decimal(1)
     max_concurrency: Annotated[int, Field(ge=1)] | None = None
     requests_per_minute: Annotated[float, Field(gt=0)] | None = None
+    # It has its wire's batch API, and takes at most this many input tokens a model in that API's queue.
+    batches: bool = False
+    batch_queued_tokens: Annotated[int, Field(ge=1)] | None = None
+    # False for a server that refuses cache marks.
+    caching: bool = True
     # Its entries of `[models]`, by name or wildcard.
     models: dict[str, ModelSettings] = {}
 
@@ -149,6 +154,7 @@ _OPENAI = {
     "price_list": "openai",
     "images": "images",
     "schemas": "openai",
+    "batches": True,
 }
 _AZURE = {"env": "AZURE", "price_list": "azure", "images": "images", "schemas": "openai"}
 _BEDROCK = {"env": "BEDROCK", "price_list": "aws", "schemas": "openai"}
@@ -157,8 +163,19 @@ PRESETS: dict[str, dict[str, Any]] = {
     # Reasoning models reject max_tokens here. Mistral rejects the newer name, and Ollama ignores it.
     "openai": _OPENAI | {"cap_parameter": "max_completion_tokens"},
     "openai-responses": _OPENAI | {"wire": "responses"},
-    "anthropic": {"wire": "anthropic", "base_url": "https://api.anthropic.com", "price_list": "anthropic"},
-    "gemini": _GOOGLE | {"base_url": "https://generativelanguage.googleapis.com"},
+    "anthropic": {
+        "wire": "anthropic",
+        "base_url": "https://api.anthropic.com",
+        "price_list": "anthropic",
+        "batches": True,
+    },
+    # The queue is that of Google's lowest tier.
+    "gemini": _GOOGLE
+    | {
+        "base_url": "https://generativelanguage.googleapis.com",
+        "batches": True,
+        "batch_queued_tokens": 3_000_000,
+    },
     "vertex": _GOOGLE | {"auth": "google"},
     "openrouter": {
         "base_url": "https://openrouter.ai/api/v1",

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from genai_prices.data_snapshot import get_snapshot
@@ -27,6 +27,12 @@ _VARIANT = {
 # For the models whose entry in the list lacks the tier.
 _TIER_FACTORS = {("openai", "flex"): "0.5", ("google", "flex"): "0.5", ("google", "priority"): "1.8"}
 _US_ONLY_FACTOR = Decimal("1.1")
+# What OpenAI, Anthropic and Google all publish for a line of a batch.
+_BATCH_FACTOR = Decimal("0.5")
+# OpenAI's discounts for a background call that may take this long. No response names the window.
+_WINDOW_FACTORS = {"2h": Decimal("0.7"), "8h": Decimal("0.6")}
+# Anthropic's cache rates, as shares of the input rate.
+_CACHE_SHARES = {"cache_read": Decimal("0.1"), "cache_write": Decimal("1.25"), "cache_write_1h": Decimal(2)}
 
 
 @dataclass(slots=True)
@@ -56,43 +62,68 @@ class Tariff:
     ) -> None:
         self._price_list = provider.price_list
         self._model = model
-        self._factor = provider.price_factor
+        options = params.get("background_options")
+        window = options.get("completion_window") if isinstance(options, dict) else None
+        self._factor = provider.price_factor * _WINDOW_FACTORS.get(str(window), 1)
         self._asked = _variant(params)
         self._per_image = price.image if price else None
-        self._own = price and _own_rates(price)
+        self._price, self._wire = price, provider.wire
 
-    def cost(self, parts: list[Usage], images: int, served: Mapping[str, Any] | None = None) -> int | None:
-        """`served` has the tier, speed and place that the response names. They win over those asked for."""
+    @cached_property
+    def _own(self) -> "Rates | None":
+        """A cache rate that the user left out is the same share of the input rate as at list price."""
+        if self._price is None or self._price.input is None:
+            return None
+        shares = _CACHE_SHARES if self._wire == "anthropic" else {}
+        listed = _list_rates(self._price_list, self._model, (), Decimal(1), _minute())
+        if listed and (plain := _rate(listed, "input", 0)):
+            shares = {kind: _rate(listed, kind, 0) / plain for kind in _CACHE_SHARES if kind in listed}
+        given = self._price.model_dump(exclude_none=True, exclude={"image"})
+        return {kind: self._price.input * share for kind, share in shares.items()} | given
+
+    def cost(
+        self, parts: list[Usage], images: int, served: Mapping[str, Any] | None = None, batch: bool = False
+    ) -> int | None:
+        """`served` has the tier, speed and place that the response names. They win over those asked for.
+
+        `batch` says how the call was sent, since most providers' batch lines name the ordinary tier.
+        """
         if self._per_image is not None and images:
-            return math.ceil(self._per_image * images * UNITS_PER_USD)
+            return math.ceil(self._per_image * images * UNITS_PER_USD * (_BATCH_FACTOR if batch else 1))
         total = Decimal(0)
         variant = self._asked | _variant(served) if served else self._asked
         for usage in parts:
             if usage.free:
                 continue
-            rates = self._rates(usage.model, variant)
+            rates = self._rates(usage.model, variant, batch)
             if rates is None or usage.input_tokens is None or usage.output_tokens is None:
                 return None
             total += _charge(rates, usage, usage.input_tokens, usage.output_tokens)
         return math.ceil(total * _UNITS_PER_TOKEN) if parts else None
 
-    def worst_case(self, input_tokens: int, output_tokens: int, images: int) -> int | None:
+    def worst_case(
+        self, input_tokens: int, output_tokens: int, images: int, batch: bool = False
+    ) -> int | None:
         if self._per_image is not None and images:
-            return self.cost([], images)
-        if (rates := self._rates(None, self._asked)) is None:
+            return self.cost([], images, batch=batch)
+        if (rates := self._rates(None, self._asked, batch)) is None:
             return None
         inputs = ("input", "cache_write", "cache_write_1h", "input_image")
         outputs = ("output", "output_image") if images else ("output",)
         rate_in, rate_out = (max(_rate(rates, k, input_tokens) for k in kinds) for kinds in (inputs, outputs))
         return math.ceil((input_tokens * rate_in + output_tokens * rate_out) * _UNITS_PER_TOKEN)
 
-    def _rates(self, model: str | None, variant: dict[str, str]) -> "Rates | None":
+    def _rates(self, model: str | None, variant: dict[str, str], batch: bool) -> "Rates | None":
         if self._own and (model is None or _undated(model) == _undated(self._model)):
-            return self._own
-        # Some list prices change with the date or the time of day, always on a whole minute.
-        minute = clock.now() // (60 * clock.SECOND)
+            return (
+                {kind: _scaled(rate, _BATCH_FACTOR) for kind, rate in self._own.items()}
+                if batch
+                else self._own
+            )
+        if batch:
+            variant = variant | {"service_tier": "", "processing": "batch"}
         return _list_rates(
-            self._price_list, model or self._model, tuple(variant.items()), self._factor, minute
+            self._price_list, model or self._model, tuple(variant.items()), self._factor, _minute()
         )
 
 
@@ -107,8 +138,9 @@ def _undated(model: str) -> str:
     return re.sub(r"[-@](\d{8}|latest)$", "", model)
 
 
-def _own_rates(price: Price) -> Rates | None:
-    return None if price.input is None else price.model_dump(exclude_none=True, exclude={"image"})
+def _minute() -> int:
+    """Some list prices change with the date or the time of day, always on a whole minute."""
+    return clock.now() // (60 * clock.SECOND)
 
 
 @lru_cache(maxsize=4096)
@@ -135,6 +167,9 @@ def _list_rates(
     tier = context.get("service_tier", "")
     if not any(known.when.get("service_tier") == tier for known in listed.price_variants or ()):
         factor *= Decimal(_TIER_FACTORS.get((price_list, tier), 1))
+    in_batch = context.get("processing") == "batch"
+    if in_batch and not any(known.when.get("processing") == "batch" for known in listed.price_variants or ()):
+        factor *= _BATCH_FACTOR
     if context.get("geo") == "us":
         factor *= _US_ONLY_FACTOR
     rates = {

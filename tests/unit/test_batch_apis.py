@@ -9,6 +9,14 @@ from pathlib import Path
 
 import httpx
 import pytest
+from fullstop.worker import guard, wires
+from fullstop.worker.completion import Completion
+from fullstop.worker.response import read_body
+from fullstop.worker.submissions import BATCH_APIS, openrouter
+from fullstop.worker.submissions.api import ApiError, ProviderApi
+from fullstop.worker.submissions.background import BackgroundCalls
+from fullstop.worker.submissions.file import LineFile
+from fullstop.worker.submissions.protocol import Draft, line_id
 from httpx_aiohttp import HttpxAiohttpClient
 
 from fullstop.providers.presets import Provider
@@ -17,14 +25,6 @@ from fullstop.rules.schema import Rule
 from fullstop.settings import load_settings
 from tests.harness.simulator import CREATE, Simulator
 from tests.integration.test_requests import fits
-from worker import guard, wires
-from worker.completion import Completion
-from worker.response import read_body
-from worker.submissions import BATCH_APIS, openrouter
-from worker.submissions.api import ApiError, ProviderApi
-from worker.submissions.background import BackgroundCalls
-from worker.submissions.file import LineFile
-from worker.submissions.protocol import Draft, line_id
 
 RECORDINGS = Path(__file__).parents[3] / "shared" / "batches"
 MODELS = ["openai/gpt-5.4", "openai-responses/gpt-5.4", "anthropic/claude-opus-5", "gemini/gemini-3.5-flash"]
