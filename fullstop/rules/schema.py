@@ -79,6 +79,7 @@ class Arm(Strict):
     effort: Effort | None = None
     reasoning_model: bool | None = None
     stream: bool | None = None
+    background: bool | None = None
     params: JsonObject = {}
     price: Price | None = None
 
@@ -135,6 +136,7 @@ class Rule(Strict):
     timezone: Annotated[str, StringConstraints(max_length=64), AfterValidator(clock.check_timezone)] = "UTC"
     schedule: Annotated[str, StringConstraints(max_length=200)] | None = None
     paused: bool = False
+    economy: bool = False
     webhook: Annotated[Url, StringConstraints(max_length=2000)] | None = None
     reuse_seconds: Annotated[int, Field(ge=0, le=10**9)] = 0
     steps: Annotated[list[Step], Field(min_length=1, max_length=50)]
@@ -162,6 +164,7 @@ class Generate(Strict):
     key: Key | None = None
     labels: Labels = {}
     force: bool = False
+    economy: bool | None = Field(default=None, description="Overrides the rule's.")
 
 
 class GenerateBatch(Strict):
@@ -170,6 +173,9 @@ class GenerateBatch(Strict):
     labels: Labels = Field({}, description="For the items that have none of their own.")
     reuse_seconds: Annotated[int, Field(ge=0, le=10**9)] | None = Field(
         None, description="Overrides the rule's."
+    )
+    economy: bool | None = Field(
+        default=None, description="For the items that do not say. Overrides the rule's."
     )
     take_over: bool = Field(
         False, description="Cancel runs with these keys that still wait in other batches."
