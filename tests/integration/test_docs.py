@@ -39,7 +39,8 @@ def test_the_examples_run(page, tmp_path, provider):
                 text.replace("http://127.0.0.1:8000", app.url)
             )
             if language == "toml":
-                assert load_settings({"FULLSTOP_CONFIG": str(path)}).prices
+                loaded, plain = load_settings({"FULLSTOP_CONFIG": str(path)}), load_settings({})
+                assert (loaded.providers, loaded.prices) != (plain.providers, plain.prices)
             elif language == "yaml":
                 app.cli("apply", path)
                 app.cli("generate", re.search(r"^  (\S+):", text, re.MULTILINE)[1], "--wait")
