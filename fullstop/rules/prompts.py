@@ -50,6 +50,10 @@ class StepTemplates:
             name: _template(source, earlier, f"{field}.{name}") for name, source in sources.items() if source
         }
         self.input_names = [name for template in self._templates.values() for name in template.inputs]
+        self.needed_inputs = {
+            name for template in self._templates.values() for name in template.needed_inputs
+        }
+        self.reads_all_inputs = any(template.reads_all_inputs for template in self._templates.values())
         self.uses_steps = any(template.uses_steps for template in self._templates.values())
 
     def render(

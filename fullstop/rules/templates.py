@@ -40,6 +40,8 @@ class Template:
         self.steps: set[str] = set()
         self.inputs: list[str] = []
         self.needed_inputs: set[str] = set()
+        # True if it takes `inputs` as a whole, or by a name that is known only when it is rendered.
+        self.reads_all_inputs = False
         self.uses_steps = False
         if not any(opener in source for opener in ("{{", "{%", "{#")):
             return
@@ -62,8 +64,10 @@ class Template:
                 )
         self.uses_steps = any(name.name == "steps" for name in names)
         self.steps = set(_fields(tree, "steps"))
-        self.inputs = list(_fields(tree, "inputs"))
-        self.needed_inputs = set(self.inputs) - set(_optional_inputs(tree))
+        read = list(_inputs_read(tree))
+        self.inputs = [name for name in read if name is not None]
+        self.reads_all_inputs = None in read
+        self.needed_inputs = set(_fields(tree, "inputs")) - set(_optional_inputs(tree))
 
     def render(self, inputs: Mapping[str, Any], steps: Mapping[str, Any]) -> str:
         if self._compiled is None:
@@ -90,6 +94,33 @@ def _fields(node: nodes.Node, root: str) -> Iterator[str]:
             yield field
     for child in node.iter_child_nodes():
         yield from _fields(child, root)
+
+
+def _inputs_read(node: nodes.Node) -> Iterator[str | None]:
+    """The name of every input that is read under a node, and None wherever any of them may be."""
+    children: Iterable[nodes.Node] = ()
+    match node:
+        case nodes.Call(
+            node=nodes.Getattr(node=nodes.Name(name="inputs"), attr="get"),
+            args=[nodes.Const(value=str(name)), *children],
+        ):
+            yield name
+        case nodes.Call(node=nodes.Getattr(node=nodes.Name(name="inputs"))) | nodes.Name(name="inputs"):
+            yield None
+            children = getattr(node, "args", ())
+        case (
+            nodes.Getattr(node=nodes.Name(name="inputs"), attr=name)
+            | nodes.Getitem(node=nodes.Name(name="inputs"), arg=nodes.Const(value=str(name)))
+            | nodes.Compare(
+                expr=nodes.Const(value=str(name)),
+                ops=[nodes.Operand(op="in" | "notin", expr=nodes.Name(name="inputs"))],
+            )
+        ):
+            yield name
+        case _:
+            children = node.iter_child_nodes()
+    for child in children:
+        yield from _inputs_read(child)
 
 
 def _optional_inputs(tree: nodes.Template) -> Iterator[str]:
