@@ -104,6 +104,12 @@ class ArmPlan:
             return "prompt"
         return "enforced" if fitted.complete else "shape"
 
+    def reasons(self, seen_reasoning: Container[str]) -> bool:
+        if self.spec.reasoning_model is not None:
+            return self.spec.reasoning_model
+        asked_to = bool(self.family.efforts) and self.effort not in (None, "none")
+        return asked_to or self.family.reasons or self.model in seen_reasoning
+
     def cap(self, items: int | None, seen_reasoning: Container[str]) -> int | None:
         """The cap sent. The images wire takes none."""
         if self.wire == "images":
@@ -112,11 +118,7 @@ class ArmPlan:
         if isinstance(size, int):
             return size
         cap = max(1, size.base + size.per_item * (items or 0)) if size else DEFAULT_CAP
-        reasons = self.spec.reasoning_model
-        if reasons is None:
-            asked_to = bool(self.family.efforts) and self.effort not in (None, "none")
-            reasons = asked_to or self.family.reasons or self.model in seen_reasoning
-        if reasons:
+        if self.reasons(seen_reasoning):
             cap = max(cap, REASONING_FLOOR)
         return min(cap, self.family.output_limit or sizes.MAX_TOKENS)
 
@@ -127,7 +129,7 @@ class ArmPlan:
             return self.wire == "anthropic" and cap > STREAM_ABOVE
         return self.spec.stream
 
-    def worst_case(self, prompt: Prompt, cap: int | None) -> int | None:
+    def worst_case(self, prompt: Prompt, cap: int | None, batch: bool = False) -> int | None:
         """The most the call can cost. No tokenizer makes more tokens of a text than it has bytes."""
         fitted = self.fitted(prompt.schema)
         schema = jsontext.dumps([prompt.schema, fitted and fitted.schema]) if prompt.schema else ""
@@ -135,7 +137,7 @@ class ArmPlan:
         tokens = sum(len(text.encode()) for text in (prompt.text, prompt.system or "", schema, params))
         tokens += _PROMPT_OVERHEAD_TOKENS + len(prompt.images) * self.family.image_tokens
         output = (cap or DEFAULT_CAP * self.images_asked) * self._candidates
-        return self.tariff.worst_case(tokens, output, self.images_asked * self._candidates)
+        return self.tariff.worst_case(tokens, output, self.images_asked * self._candidates, batch)
 
 
 def candidates(params: Mapping[str, Any]) -> int:
