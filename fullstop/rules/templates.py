@@ -10,6 +10,7 @@ from jinja2 import nodes
 from fullstop.common import jsontext, sizes
 from fullstop.errors import TemplateError
 from fullstop.rules import sandbox
+from fullstop.rules.rendered import Rendered
 
 
 def check_code_size(sources: Iterable[str]) -> None:
@@ -35,7 +36,8 @@ def literal_text(source: str) -> Iterator[str]:
 class Template:
     def __init__(self, source: str) -> None:
         """Raises ValueError for a template that could never render."""
-        self._source = source
+        self._source = Rendered.of([source], len(source))
+        self._constant = 0
         self._compiled: jinja2.Template | None = None
         self.steps: set[str] = set()
         self.inputs: list[str] = []
@@ -62,6 +64,9 @@ class Template:
                 raise ValueError(
                     f"{name.name!r} is not defined; write inputs.{name.name} or steps.{name.name}"
                 )
+        match tree.body:
+            case [nodes.Output(nodes=[nodes.TemplateData(data=opening), *_]), *_]:
+                self._constant = len(opening)
         self.uses_steps = any(name.name == "steps" for name in names)
         self.steps = set(_fields(tree, "steps"))
         read = list(_inputs_read(tree))
@@ -74,13 +79,12 @@ class Template:
             return self._source
         sandbox.start_meter()
         try:
-            text = self._compiled.render(
-                inputs=sandbox.Named("inputs", inputs), steps=sandbox.Named("steps", steps)
-            )
+            names = {"inputs": sandbox.Named("inputs", inputs), "steps": sandbox.Named("steps", steps)}
+            pieces = list(self._compiled.generate(names))
         except Exception as error:
             # Whatever an expression raises on this data is the template's fault, not the service's.
             raise TemplateError(str(error)[:300] or type(error).__name__) from None
-        return jsontext.whole_characters(text)
+        return Rendered.of([*map(jsontext.whole_characters, pieces)], self._constant)
 
 
 def _fields(node: nodes.Node, root: str) -> Iterator[str]:
