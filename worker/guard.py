@@ -89,13 +89,11 @@ def judge(completion: Completion, step: StepPlan, arm: ArmPlan, prompt: Prompt, 
         return verdict
     if step.spec.kind == "image":
         return _judge_images(completion)
-    wants_json = prompt.schema is not None
-    text = thinking.answer_in(completion.text, () if wants_json else (prompt.system or "", prompt.text))
+    validator = step.validator_for(prompt)
+    text = thinking.answer_in(completion.text, () if validator else prompt.texts())
     if not _VISIBLE.search(text):
         return Verdict("empty", "no text")
-    if wants_json and step.validator:
-        return _judge_json(text, step.validator, arm, prompt)
-    return Verdict("ok", output=text)
+    return _judge_json(text, validator, arm, prompt) if validator else Verdict("ok", output=text)
 
 
 def _unfinished(completion: Completion, cap: int | None) -> Verdict | None:
@@ -131,7 +129,7 @@ def _cut_silently(completion: Completion, arm: ArmPlan, prompt: Prompt) -> Verdi
     # Ollama's count includes the tokens that it had cached, so a cached prompt does not look cut.
     counted = usage.input_tokens or 0
     if is_ollama and counted >= _LEAST_CUT_PROMPT:
-        words = (word for text in (prompt.system or "", prompt.text) for word in _WORD.finditer(text))
+        words = (word for text in prompt.texts() for word in _WORD.finditer(text))
         if next(islice(words, counted * 5 // 4, None), None):
             return Verdict(
                 "truncated",

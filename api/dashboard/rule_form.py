@@ -10,14 +10,16 @@ from fullstop.store.text_sql import Row
 _RULE_TEXT = ("daily_budget_usd", "timezone", "schedule", "webhook")
 _RULE_DATA = ("inputs", "daily_cap", "reuse_seconds")
 _STEP_TEXT = ("name", "kind", "system", "prompt")
-_STEP_DATA = ("max_tokens", "timeout_seconds", "schema", "fallback_on")
-_STEP_LINES = ("models", "images")
+_STEP_DATA = ("max_tokens", "timeout_seconds", "schema", "fallback_on", "messages")
+_STEP_LINES = ("models", "images", "files")
 Fields = dict[str, str]
 
 
 def to_fields(rule: Row) -> Fields:
     def data(value: Any, name: str) -> str:
-        indent = 2 if name in ("inputs", "schema") else None
+        if name == "messages" and isinstance(value, str):
+            return value
+        indent = 2 if name in ("inputs", "schema", "messages") else None
         return (
             ""
             if value is None or (name == "inputs" and not value)
@@ -32,7 +34,7 @@ def to_fields(rule: Row) -> Fields:
         fields |= {f"steps.{i}.{name}": step.get(name) or "" for name in _STEP_TEXT}
         fields |= {f"steps.{i}.{name}": data(step.get(name), name) for name in _STEP_DATA}
         for name in _STEP_LINES:
-            lines = (line if isinstance(line, str) else data(line, name) for line in step.get(name, ()))
+            lines = (line if isinstance(line, str) else data(line, name) for line in step.get(name) or ())
             fields[f"steps.{i}.{name}"] = "\n".join(lines)
     return fields
 
@@ -53,6 +55,8 @@ def to_rule(fields: Fields) -> Row:
     errors: list[Row] = []
 
     def parsed(field: str, text: str) -> Any:
+        if field.endswith(".messages") and text.lstrip().startswith(("{{", "{%")):
+            return text
         try:
             return files.parse(text, ".yaml")
         except ValueError as error:
@@ -71,13 +75,14 @@ def to_rule(fields: Fields) -> Row:
 
     rule: Row = section("", _RULE_TEXT, _RULE_DATA) | {"paused": bool(fields.get("paused")), "steps": []}
     for i in range(step_count(fields)):
-        models, images = (
+        models, images, pdfs = (
             [line.strip() for line in fields.get(f"steps.{i}.{name}", "").split("\n") if line.strip()]
             for name in _STEP_LINES
         )
         arms = [parsed(f"steps.{i}.models", line) if line.startswith("{") else line for line in models]
         rule["steps"].append(
-            section(f"steps.{i}.", _STEP_TEXT, _STEP_DATA) | {"models": arms, "images": images}
+            section(f"steps.{i}.", _STEP_TEXT, _STEP_DATA)
+            | {"models": arms, "images": images, "files": pdfs or None}
         )
     if errors:
         raise Problem(422, "invalid", "", errors=errors)

@@ -4,10 +4,12 @@ import json
 import re
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from fullstop.common.files import read_input
 from fullstop.common.jsontext import typed_value
 from fullstop.errors import ConfigError
 
@@ -16,6 +18,12 @@ Inputs = Annotated[
     list[str] | None,
     typer.Option(
         "--input", "-i", metavar="NAME=VALUE", help="A value that reads as JSON is JSON; the rest is text."
+    ),
+]
+Files = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--file", metavar="NAME=PATH", help="An input from a file: a PDF, a picture, JSON, YAML or text."
     ),
 ]
 Labels = Annotated[list[str] | None, typer.Option("--label", metavar="NAME=VALUE")]
@@ -72,5 +80,9 @@ def pairs(option: str, given: list[str] | None) -> dict[str, str]:
     return found
 
 
-def input_values(given: list[str] | None) -> dict[str, Any]:
-    return {name: typed_value(text) for name, text in pairs("--input", given).items()}
+def input_values(given: list[str] | None, files: list[str] | None = None) -> dict[str, Any]:
+    typed = {name: typed_value(text) for name, text in pairs("--input", given).items()}
+    paths = pairs("--file", files)
+    if both := typed.keys() & paths.keys():
+        raise ConfigError(f"{min(both)} is given by both --input and --file.")
+    return typed | {name: read_input(Path(path).expanduser()) for name, path in paths.items()}

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fullstop.cli.output import Inputs, Json, dollars, input_values, say, show_json, table
+from fullstop.cli.output import Files, Inputs, Json, dollars, input_values, say, show_json, table
 from fullstop.client import Client, segment
 from fullstop.common.files import read_document
 from fullstop.errors import ConfigError, Problem
@@ -51,6 +51,7 @@ def _estimate(arm: dict[str, Any]) -> list[Any]:
 def probe(
     rule: str,
     inputs: Inputs = None,
+    files: Files = None,
     hard: Annotated[
         bool, typer.Option("--hard", help="Send a built-in prompt that forces reasoning.")
     ] = False,
@@ -58,7 +59,7 @@ def probe(
     as_json: Json = False,
 ) -> None:
     """Send every arm the rule's real prompt, and show how each fares. Exits 1 if any arm fails."""
-    path, body = f"/rules/{segment(rule)}/probe", {"inputs": input_values(inputs), "hard": hard}
+    path, body = f"/rules/{segment(rule)}/probe", {"inputs": input_values(inputs, files), "hard": hard}
     with Client() as client:
         estimate = client.request("POST", path, json=body | {"dry_run": True})
         cost = estimate["worst_case_usd"]

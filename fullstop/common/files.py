@@ -1,6 +1,8 @@
 """Reading the files users write: rules, settings and catalogues."""
 
+import base64
 import json
+import mimetypes
 import re
 import tomllib
 from collections.abc import Iterator
@@ -11,6 +13,7 @@ from typing import Any, TextIO
 from fullstop.common.sizes import check_shape
 from fullstop.errors import ConfigError
 
+_PICTURE_TYPES = {".webp": "image/webp"}  # Python 3.11 does not know it.
 _TEXT = "tag:yaml.org,2002:str"
 _LEADING_ZERO = re.compile(r"0\d+")
 # Colours, product codes and telephone numbers that YAML would take for numbers.
@@ -36,6 +39,20 @@ def read_document(path: Path) -> Any:
         return parse(text, path.suffix.lower())
     except ValueError as error:
         raise ConfigError(f"{path}: {error}") from None
+
+
+def read_input(path: Path) -> Any:
+    """A file as an input's value: a PDF or picture as a data URL, JSON or YAML as data, and the rest as text."""
+    media_type = mimetypes.guess_type(path)[0] or _PICTURE_TYPES.get(path.suffix.lower(), "")
+    if media_type == "application/pdf" or media_type.startswith("image/"):
+        try:
+            return f"data:{media_type};base64,{base64.b64encode(path.read_bytes()).decode()}"
+        except OSError as error:
+            raise ConfigError(f"{path}: {error.strerror}.") from None
+    if path.suffix.lower() in (".json", ".yaml", ".yml"):
+        return read_document(path)
+    with opened(path) as file:
+        return file.read()
 
 
 def parse(text: str, suffix: str) -> Any:

@@ -29,8 +29,10 @@ class Family:
     thinking_off: str = "disabled"
     # What its schemas may hold. None leaves that to the provider.
     schemas: DialectName | None = None
-    # The most input tokens one image is taken to cost, for budgets.
+    # The most input tokens that one image, or one page of a PDF, is taken to cost, for budgets.
     image_tokens: int = 8000
+    # Of all the PDFs in one request.
+    most_pages: int = 3000
 
     def nearest_effort(self, asked: Effort) -> Effort | None:
         """Of two that are as near, the cheaper. None if the model takes no effort."""
@@ -129,6 +131,12 @@ _EFFORTS_AT = {
         "low..high"
     ),
 }
+# Claude takes 600 pages where its context window is a million tokens.
+_MOST_PAGES = {
+    r"gpt-(3\.5|4$|4-|oss)|o[13]-mini|claude-3-(haiku|sonnet|opus)|gemma-": 0,
+    r"claude-(3|\w+-4($|[.-][0-5]($|-)|-\d{8}))": 100,
+    r"claude-": 600,
+}
 # Bedrock's ids start with the maker, and often with a region before that.
 _MAKER = re.compile(r"^([a-z-]+\.)?(anthropic|openai|google|xai|mistral|deepseek|qwen)\.")
 
@@ -137,6 +145,8 @@ def family_of(provider: str, model: str) -> Family:
     """`model` may carry a router's or a cloud's prefix and version, or be a fine-tune."""
     name = _MAKER.sub("", re.split("[:@]", model.lower().rpartition("/")[2].removeprefix("ft:"))[0])
     family = next((family for pattern, family in _FAMILIES.items() if re.match(pattern, name)), Family())
+    if pages := [most for pattern, most in _MOST_PAGES.items() if re.match(pattern, name)]:
+        family = replace(family, most_pages=pages[0])
     for pattern, efforts in _EFFORTS_AT.items():
         if re.match(pattern, f"{provider}/{name}"):
             return replace(family, efforts=_efforts(efforts))

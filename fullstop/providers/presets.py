@@ -73,6 +73,7 @@ class ModelSettings(Strict):
     thinking_off: str | None = None
     schemas: DialectName | None = None
     image_tokens: Annotated[int, Field(ge=0)] | None = None
+    most_pages: Annotated[int, Field(ge=0)] | None = None
 
 
 class Provider(Strict):
@@ -95,6 +96,8 @@ class Provider(Strict):
     # False for a chat server that ends its streams without `data: [DONE]`.
     stream_done: bool = True
     images: Literal["images", "text"] | None = None
+    # How it takes PDFs: as data, or by URL too. Unset means `none` on the chat wire, and otherwise `urls`.
+    files: Literal["none", "data", "urls"] | None = None
     # Its id in genai-prices.
     price_list: str | None = None
     price_factor: Annotated[Decimal, Field(ge=0, le=100)] = Decimal(1)
@@ -161,7 +164,7 @@ _BEDROCK = {"env": "BEDROCK", "price_list": "aws", "schemas": "openai"}
 _GOOGLE = {"wire": "gemini", "price_list": "google", "images": "text"}
 PRESETS: dict[str, dict[str, Any]] = {
     # Reasoning models reject max_tokens here. Mistral rejects the newer name, and Ollama ignores it.
-    "openai": _OPENAI | {"cap_parameter": "max_completion_tokens"},
+    "openai": _OPENAI | {"cap_parameter": "max_completion_tokens", "files": "data"},
     "openai-responses": _OPENAI | {"wire": "responses"},
     "anthropic": {
         "wire": "anthropic",
@@ -182,6 +185,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "effort_parameter": "reasoning",
         "images": "text",
         "price_list": "openrouter",
+        "files": "urls",
         "schemas": "openai",
     },
     "ollama": {"base_url": "http://127.0.0.1:11434/v1", "auth": "optional"},
@@ -200,6 +204,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "base_url": "https://api.mistral.ai/v1",
         "stream_usage": False,
         "price_list": "mistral",
+        "files": "urls",
         "schemas": "openai",
     },
     "xai": {"base_url": "https://api.x.ai/v1", "images": "images", "price_list": "x-ai"},
@@ -207,14 +212,15 @@ PRESETS: dict[str, dict[str, Any]] = {
     "azure": _AZURE | {"cap_parameter": "max_completion_tokens"},
     "azure-responses": _AZURE | {"wire": "responses"},
     "bedrock": _BEDROCK | {"cap_parameter": "max_completion_tokens"},
-    "bedrock-responses": _BEDROCK | {"wire": "responses"},
+    "bedrock-responses": _BEDROCK | {"wire": "responses", "files": "data"},
     "bedrock-anthropic": {
         "wire": "anthropic",
         "auth": "bearer",
+        "files": "data",
         "structured_output": "none",
         "price_list": "aws",
     },
-    "vertex-anthropic": {"wire": "anthropic", "auth": "google", "price_list": "google"},
+    "vertex-anthropic": {"wire": "anthropic", "auth": "google", "price_list": "google", "files": "data"},
     "foundry-anthropic": {"wire": "anthropic", "price_list": "azure"},
 }
 _WIRE_AUTH = {"anthropic": "x-api-key", "gemini": "x-goog-api-key"}

@@ -40,8 +40,10 @@ def _check_placeholders(step: StepPlan, inputs: Collection[str], field: str) -> 
 def _check_schema(step: StepPlan, field: str) -> None:
     if step.validator is None:
         return
-    if _TEMPLATE.search(jsontext.dumps(step.spec.output_schema)):
-        raise invalid(field, "a schema is not a template, so the braces would be sent as they are")
+    if _TEMPLATE.search(jsontext.dumps(step.fixed_schema)):
+        raise invalid(
+            field, "only minItems and maxItems can be templates; other braces would be sent as they are"
+        )
     try:
         step.validator.check_schema()
     except ValueError as error:

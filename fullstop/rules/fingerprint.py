@@ -20,6 +20,8 @@ def of_prompt(step: Step, prompt: Prompt) -> str:
         system=prompt.system,
         prompt=prompt.text,
         images=[jsontext.text_digest(image) for image in prompt.images],
+        turns=prompt.turns,
+        files=[jsontext.text_digest(file.url) for file in prompt.files],
         # An empty schema still asks for JSON.
         schema=None if prompt.schema is None else [prompt.schema],
     )

@@ -1,7 +1,7 @@
 """A rule version, compiled: templates, schemas, providers, caps and prices, ready for any number of runs."""
 
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from fullstop.common import jsontext, sizes
@@ -9,6 +9,7 @@ from fullstop.errors import Problem, TemplateError, invalid
 from fullstop.providers import dialects
 from fullstop.providers.models import Effort
 from fullstop.providers.prices import Tariff
+from fullstop.rules.pdfs import Pdf
 from fullstop.rules.prompts import Prompt, StepTemplates, text_sources
 from fullstop.rules.schema import Arm, Rule, Step
 from fullstop.rules.templates import check_code_size
@@ -20,6 +21,8 @@ REASONING_FLOOR = 32_768
 STREAM_ABOVE = 16_000
 # Roles, separators and the wording around a schema.
 _PROMPT_OVERHEAD_TOKENS = 100
+_TURN_OVERHEAD_TOKENS = 10
+_LARGEST_CONTEXT_WINDOW = 2_000_000
 # What shapes a run. Caps, budgets and the schedule are always read from the rule as it is now.
 _VERSIONED = ("steps", "inputs", "webhook")
 
@@ -60,10 +63,26 @@ class ArmPlan:
         if self.images_asked and self.provider.images is None:
             raise invalid(field, f"{provider} makes no images; use openai, openrouter, gemini, vertex or xai")
         self.wire = "images" if self.images_asked and self.provider.images == "images" else self.provider.wire
+        if step.messages and self.wire == "images":
+            raise invalid(field, f"{self.model} takes no turns; put them in the prompt")
+        if step.files and self._files_taken() == "none":
+            fix = f"use another model, or set `files` for {provider} in fullstop.toml"
+            raise invalid(field, f"{self.model} takes no PDFs; {fix}")
         self.effort = self._effort()
         self._fitted: tuple[dict[str, Any], dialects.Fitted | None] | None = None
         # Saving a rule refuses several candidates, but one stored by an earlier release may ask for them.
         self._candidates = candidates(arm.params)
+
+    def _files_taken(self) -> str:
+        if self.wire == "images" or self.family.most_pages == 0:
+            return "none"
+        return self.provider.files or ("none" if self.wire == "chat" else "urls")
+
+    def check_files(self, files: Sequence[Pdf]) -> None:
+        if self._files_taken() != "urls" and any(file.pages is None for file in files):
+            raise TemplateError(f"{self.model} takes no file by URL; send the PDF as a data URL")
+        if (pages := sum(file.pages or 0 for file in files)) > self.family.most_pages:
+            raise TemplateError(f"they have {pages} pages, and {self.model} takes {self.family.most_pages}")
 
     def _effort(self) -> Effort | None:
         """The effort sent: the nearest to the arm's that the model takes."""
@@ -134,8 +153,14 @@ class ArmPlan:
         fitted = self.fitted(prompt.schema)
         schema = jsontext.dumps([prompt.schema, fitted and fitted.schema]) if prompt.schema else ""
         params = jsontext.dumps(self.spec.params) if self.spec.params else ""
-        tokens = sum(len(text.encode()) for text in (prompt.text, prompt.system or "", schema, params))
-        tokens += _PROMPT_OVERHEAD_TOKENS + len(prompt.images) * self.family.image_tokens
+        tokens = sum(len(text.encode()) for text in (*prompt.texts(), schema, params))
+        tokens += _PROMPT_OVERHEAD_TOKENS + _TURN_OVERHEAD_TOKENS * len(prompt.turns)
+        tokens += len(prompt.images) * self.family.image_tokens
+        # A page is read as a picture and its text. A file given by URL may have as many as the model takes.
+        pages = min(
+            sum(file.pages or self.family.most_pages for file in prompt.files), self.family.most_pages
+        )
+        tokens += min(pages * self.family.image_tokens, _LARGEST_CONTEXT_WINDOW)
         output = (cap or DEFAULT_CAP * self.images_asked) * self._candidates
         return self.tariff.worst_case(tokens, output, self.images_asked * self._candidates, batch)
 
@@ -152,7 +177,16 @@ class StepPlan(StepTemplates):
     def __init__(self, step: Step, earlier: Mapping[str, "StepPlan"], settings: Settings, field: str) -> None:
         super().__init__(step, earlier, field)
         self.arms = [ArmPlan(arm, step, settings, f"{field}.models.{i}") for i, arm in enumerate(step.arms())]
-        self.validator = _validator(step, f"{field}.schema")
+        self.validator = _validator(step, self.fixed_schema, f"{field}.schema")
+
+    def validator_for(self, prompt: Prompt) -> Validator | None:
+        if prompt.schema is None:
+            return None
+        return self.validator if prompt.schema is self.fixed_schema else Validator(prompt.schema)
+
+    def check_files(self, files: Sequence[Pdf]) -> None:
+        for arm in self.arms if files else ():
+            arm.check_files(files)
 
 
 class Plan:
@@ -166,7 +200,9 @@ class Plan:
         self.webhook = rule.webhook
         try:
             check_code_size(
-                text for step in rule.steps for text in (*text_sources(step).values(), *step.images)
+                text
+                for step in rule.steps
+                for text in (*text_sources(step).values(), *step.images, *(step.files or ()))
             )
         except ValueError as error:
             raise invalid("steps", str(error)) from None
@@ -194,12 +230,12 @@ class Plan:
             raise Problem(422, "template", str(error)) from None
 
 
-def _validator(step: Step, field: str) -> Validator | None:
-    if step.output_schema is None:
+def _validator(step: Step, schema: dict[str, Any] | None, field: str) -> Validator | None:
+    if schema is None:
         return None
     if step.kind == "image":
         raise invalid(field, "an image step takes no schema")
     try:
-        return Validator(step.output_schema)
+        return Validator(schema)
     except ValueError as error:
         raise invalid(field, str(error)) from None

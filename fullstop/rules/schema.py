@@ -4,7 +4,15 @@ from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
 from cronsim import CronSim, CronSimError
-from pydantic import AfterValidator, Discriminator, Field, StringConstraints, Tag, field_validator
+from pydantic import (
+    AfterValidator,
+    Discriminator,
+    Field,
+    StringConstraints,
+    Tag,
+    ValidationInfo,
+    field_validator,
+)
 
 from fullstop.common import clock, sizes
 from fullstop.providers.models import Effort
@@ -70,6 +78,7 @@ JsonObject = Annotated[dict[str, Any], AfterValidator(_json)]
 Key = Annotated[str, StringConstraints(min_length=1, max_length=200), AfterValidator(_no_nul)]
 Labels = Annotated[dict[Annotated[str, StringConstraints(pattern=LABEL_NAME)], Key], Field(max_length=8)]
 Model = Annotated[str, StringConstraints(max_length=200), AfterValidator(_model)]
+Text = Annotated[str, StringConstraints(min_length=1)]
 Cap = Annotated[int, Field(ge=1, le=sizes.MAX_TOKENS, strict=True)]
 
 
@@ -101,6 +110,11 @@ class ScaledCap(Strict):
     items: str
 
 
+class Message(Strict):
+    role: Literal["user", "assistant"]
+    content: Text
+
+
 class Step(Strict):
     name: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_-]{0,63}$")]
     kind: Literal["text", "image"] = "text"
@@ -113,8 +127,18 @@ class Step(Strict):
         Field(min_length=1, max_length=20),
     ]
     system: str | None = None
-    prompt: Annotated[str, StringConstraints(min_length=1)]
+    # New fields default to None, which a stored rule leaves out, so that older rules keep their version.
+    messages: (
+        Annotated[
+            Annotated[Text, Tag("<plain>")]
+            | Annotated[list[Message], Field(min_length=1, max_length=500), Tag("<list>")],
+            Discriminator(lambda value: "<list>" if isinstance(value, list) else "<plain>"),
+        ]
+        | None
+    ) = None
+    prompt: Annotated[Text | None, Field(validate_default=True)] = None
     images: Annotated[list[str], Field(max_length=16)] = []
+    files: Annotated[list[str], Field(max_length=16)] | None = None
     max_tokens: (
         Annotated[
             Annotated[Cap, Tag("<plain>")] | Annotated[ScaledCap, Tag("<object>")], Discriminator(_shape)
@@ -124,6 +148,13 @@ class Step(Strict):
     timeout_seconds: Annotated[float, Field(gt=0, le=86_400)] = 600
     output_schema: JsonObject | None = Field(None, alias="schema")
     fallback_on: list[Failure] | None = None
+
+    @field_validator("prompt")
+    @classmethod
+    def _has_something_to_say(cls, prompt: str | None, info: ValidationInfo) -> str | None:
+        if prompt is None and info.data.get("messages", "faulty") is None:
+            raise ValueError("a step needs a prompt, or messages")
+        return prompt
 
     def arms(self) -> list[Arm]:
         return [Arm(model=arm) if isinstance(arm, str) else arm for arm in self.models]

@@ -17,6 +17,19 @@ def noise(side, kind="PNG"):
     return file.getvalue()
 
 
+def pdf(pages, password=None):
+    """A data URL. An empty password forbids editing and lets anyone read."""
+    from pypdf import PdfWriter
+
+    writer = PdfWriter()
+    for _ in range(pages):
+        writer.add_blank_page(595, 842)
+    if password is not None:
+        writer.encrypt(password, "owner", algorithm="AES-256")
+    writer.write(file := io.BytesIO())
+    return "data:application/pdf;base64," + base64.b64encode(file.getvalue()).decode()
+
+
 WIRES = {"chat": "openai", "responses": "openai-responses", "anthropic": "anthropic", "gemini": "gemini"}
 PNG = noise(8)
 PNG_URL = "data:image/png;base64," + base64.b64encode(PNG).decode()

@@ -151,6 +151,8 @@ def test_saving_the_editor_untouched_changes_nothing(app, page):
     rule = app.rule(
         first,
         step("openai/z", name="p", kind="image", images=["{{ inputs.photo }}"]),
+        step("openai/z", name="chat", prompt=None, messages="{{ inputs.chat }}", files=["{{ inputs.pdf }}"]),
+        step("openai/z", name="shots", messages=[{"role": "user", "content": "A #1 {{ inputs.s }}\n"}]),
         inputs={"n": 2, "s": "007"},
         daily_cap=0,
     )

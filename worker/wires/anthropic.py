@@ -21,9 +21,12 @@ _BUDGETS = {"minimal": 1024, "low": 2048, "medium": 8192, "high": 16_384, "xhigh
 
 def build(arm: ArmPlan, prompt: Prompt, cap: int | None) -> tuple[str, Json, dict[str, str]]:
     content: Any = prompt.text
-    if prompt.images:
-        content = [*map(_image, prompt.images), {"type": "text", "text": prompt.text}]
-    body: Json = {"model": arm.name, "max_tokens": cap, "messages": [{"role": "user", "content": content}]}
+    if prompt.images or prompt.files:
+        files = [{"type": "document", "source": _source(file.url)} for file in prompt.files]
+        images = [{"type": "image", "source": _source(url)} for url in prompt.images]
+        content = [*files, *images, {"type": "text", "text": prompt.text}]
+    messages = [*(turn._asdict() for turn in prompt.turns), {"role": "user", "content": content}]
+    body: Json = {"model": arm.name, "max_tokens": cap, "messages": messages}
     body |= _thinking(arm, cap or 0)
     if fitted := arm.fitted(prompt.schema):
         body.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": fitted.schema}
@@ -40,10 +43,10 @@ def build(arm: ArmPlan, prompt: Prompt, cap: int | None) -> tuple[str, Json, dic
     return path, body, {"anthropic-version": _VERSION} | beta
 
 
-def _image(url: str) -> Json:
+def _source(url: str) -> Json:
     if found := reading.split_data_url(url):
-        return {"type": "image", "source": {"type": "base64", "media_type": found[0], "data": found[1]}}
-    return {"type": "image", "source": {"type": "url", "url": url}}
+        return {"type": "base64", "media_type": found[0], "data": found[1]}
+    return {"type": "url", "url": url}
 
 
 def _thinking(arm: ArmPlan, cap: int) -> Json:

@@ -14,10 +14,11 @@ from .reading import Json, child, children, note_block, text
 def build(arm: ArmPlan, prompt: Prompt, cap: int | None) -> tuple[str, Json, dict[str, str]]:
     provider, output = arm.provider, openai_style.output_format(arm, prompt)
     content: Any = prompt.text
-    if prompt.images:
+    if prompt.images or prompt.files:
+        files = [_file(provider, file.url, number) for number, file in enumerate(prompt.files, 1)]
         images = [{"type": "image_url", "image_url": {"url": url}} for url in prompt.images]
-        content = [{"type": "text", "text": prompt.text}, *images]
-    messages = [{"role": "user", "content": content}]
+        content = [*files, {"type": "text", "text": prompt.text}, *images]
+    messages = [*(turn._asdict() for turn in prompt.turns), {"role": "user", "content": content}]
     if system := schemas.system_for(arm, prompt):
         messages.insert(0, {"role": "system", "content": system})
     body: Json = {"model": arm.name, "messages": messages, provider.cap_parameter: cap}
@@ -33,6 +34,12 @@ def build(arm: ArmPlan, prompt: Prompt, cap: int | None) -> tuple[str, Json, dic
         if provider.stream_usage:
             body["stream_options"] = {"include_usage": True}
     return "/chat/completions", body, {}
+
+
+def _file(provider: Provider, url: str, number: int) -> Json:
+    if provider.name == "mistral":
+        return {"type": "document_url", "document_url": url}
+    return {"type": "file", "file": {"filename": f"{number}.pdf", "file_data": url}}
 
 
 def _effort(parameter: str, effort: str) -> Json:

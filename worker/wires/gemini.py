@@ -12,6 +12,7 @@ from ..completion import Completion
 from . import reading, schemas, streams
 from .reading import Json, child, children, count, listed, note_block, text, word
 
+_ROLES = {"user": "user", "assistant": "model"}
 _BUDGETS = {"none": 0, "minimal": 512, "low": 2048, "medium": 8192, "high": 24_576}
 _VERTEX_TIERS = {"ON_DEMAND": "standard", "ON_DEMAND_PRIORITY": "priority", "ON_DEMAND_FLEX": "flex"}
 
@@ -30,8 +31,10 @@ def build(arm: ArmPlan, prompt: Prompt, cap: int | None) -> tuple[str, Json, dic
         config["thinkingConfig"] = thinking
     if arm.images_asked:
         config["responseModalities"] = ["TEXT", "IMAGE"]
-    parts = [*map(_image, prompt.images), {"text": prompt.text}]
-    body: Json = {"contents": [{"role": "user", "parts": parts}], "generationConfig": config}
+    files = [_media(file.url, "application/pdf") for file in prompt.files]
+    parts = [*files, *map(_media, prompt.images), {"text": prompt.text}]
+    earlier = [{"role": _ROLES[role], "parts": [{"text": content}]} for role, content in prompt.turns]
+    body: Json = {"contents": [*earlier, {"role": "user", "parts": parts}], "generationConfig": config}
     if system := schemas.system_for(arm, prompt):
         body["systemInstruction"] = {"parts": [{"text": system}]}
     root = "/publishers/google" if arm.provider.auth == "google" else "/v1beta"
@@ -39,15 +42,11 @@ def build(arm: ArmPlan, prompt: Prompt, cap: int | None) -> tuple[str, Json, dic
     return f"{root}/models/{arm.name.removeprefix('models/')}:{method}", body, {}
 
 
-def _image(url: str) -> Json:
+def _media(url: str, media_type: str | None = None) -> Json:
     if found := reading.split_data_url(url):
         return {"inlineData": {"mimeType": found[0], "data": found[1]}}
-    return {
-        "fileData": {
-            "mimeType": mimetypes.guess_type(url.partition("?")[0])[0] or "image/jpeg",
-            "fileUri": url,
-        }
-    }
+    media_type = media_type or mimetypes.guess_type(url.partition("?")[0])[0] or "image/jpeg"
+    return {"fileData": {"mimeType": media_type, "fileUri": url}}
 
 
 def _thinking(arm: ArmPlan) -> Json | None:

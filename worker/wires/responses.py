@@ -14,10 +14,11 @@ _TERMINAL = ("response.completed", "response.incomplete", "response.failed")
 def build(arm: ArmPlan, prompt: Prompt, cap: int | None) -> tuple[str, Json, dict[str, str]]:
     output = openai_style.output_format(arm, prompt)
     images = [{"type": "input_image", "image_url": url, "detail": "auto"} for url in prompt.images]
-    content = [{"type": "input_text", "text": prompt.text}, *images]
+    files = [_file(file.url, number) for number, file in enumerate(prompt.files, 1)]
+    content = [*files, {"type": "input_text", "text": prompt.text}, *images]
     body: Json = {
         "model": arm.name,
-        "input": [{"role": "user", "content": content}],
+        "input": [*(turn._asdict() for turn in prompt.turns), {"role": "user", "content": content}],
         "max_output_tokens": cap,
     }
     body["store"] = False  # The default would leave every prompt with the provider.
@@ -30,6 +31,12 @@ def build(arm: ArmPlan, prompt: Prompt, cap: int | None) -> tuple[str, Json, dic
     if arm.streams(cap):
         body["stream"] = True
     return "/responses", body, {}
+
+
+def _file(url: str, number: int) -> Json:
+    if url.startswith("data:"):
+        return {"type": "input_file", "filename": f"{number}.pdf", "file_data": url}
+    return {"type": "input_file", "file_url": url}
 
 
 def read(body: Json, completion: Completion) -> None:
