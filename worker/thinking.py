@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from itertools import islice
 
 _TAGS = {
     **{f"<{name}>": f"</{name}>" for name in ("think", "thinking", "seed:think", "mm:think")},
@@ -14,14 +15,15 @@ _TAGS = {
 }
 # Prompts also ask for these, as a part of the answer.
 _ASKED_FOR = ("<thought>", "<reasoning>")
-_OPENING = re.compile(rf"[\s\ufeff]*({'|'.join(map(re.escape, _TAGS))})", re.IGNORECASE | re.ASCII)
+_OPENING = re.compile(rf"[\s\ufeff\u200b]*({'|'.join(map(re.escape, _TAGS))})", re.IGNORECASE | re.ASCII)
 _CLOSING = {tag: re.compile(re.escape(end), re.IGNORECASE) for tag, end in _TAGS.items()}
 _OPENING_OF = {end: tag for tag, end in _TAGS.items() if tag not in _ASKED_FOR}
 _ANY_CLOSING = re.compile("|".join(map(re.escape, _OPENING_OF)).replace(r"\[/think\]", r"\[/THINK\]"))
 _ANSWER_TAGS = re.compile(r"<\|(?:(?:begin|end)_of_solution|(?:START|END)_RESPONSE)\|>")
 _ENDS_A_SENTENCE = re.compile(r"[.!?…。！？][\"'”’)*]* ?\Z")  # noqa: RUF001
 _REST_OF_LINE = re.compile(r"[ \t]*(?:[\r\n]|\Z)")
-_MOST_MENTIONS = 50
+_SENTENCE_GOES_ON = re.compile(r" [a-z(]|[.,;:)'`]")
+_MOST_TAGS = 50
 
 # OpenAI's Harmony format. A server that drops special tokens leaves only the channels' names.
 _HARMONY = re.compile(r"\s*(?:<\|start\|>assistant)?<\|channel\|>")
@@ -39,10 +41,15 @@ def answer_in(text: str, prompts: Sequence[str] = ()) -> str:
         return text.partition("assistantfinal")[2]
     start = 0
     while (opening := _OPENING.match(text, start)) and not _is_asked_for(tag := opening[1].lower(), prompts):
-        if not (closing := _CLOSING[tag].search(text, opening.end())):
+        if not (first := _CLOSING[tag].search(text, opening.end())):
             return ""
-        start = closing.end()
-    start = start or _end_of_unopened_reasoning(text)
+        # Reasoning can itself mention the tag.
+        closings = islice(_CLOSING[tag].finditer(text, first.start()), _MOST_TAGS)
+        start = next((found for found in closings if not _is_inline_mention(found)), first).end()
+    for closing in islice(_ANY_CLOSING.finditer(text, start), _MOST_TAGS):
+        # Some chat templates write the opening tag themselves, so the text has only the closing one.
+        if _ends_unopened_reasoning(closing, text[start : closing.start()]):
+            start = closing.end()
     return _ANSWER_TAGS.sub("", text[start:]).lstrip() if start else text
 
 
@@ -54,25 +61,23 @@ def _is_asked_for(tag: str, prompts: Sequence[str]) -> bool:
     return tag in _ASKED_FOR and any(tag in prompt for prompt in prompts)
 
 
-def _end_of_unopened_reasoning(text: str) -> int:
-    """Some chat templates write the opening tag themselves, so the text has only the closing one."""
-    for _, closing in zip(range(_MOST_MENTIONS), _ANY_CLOSING.finditer(text), strict=False):
-        before = text[: closing.start()]
-        if _OPENING_OF[closing[0].lower()] in before.lower():
-            break
-        if _ends_reasoning(before, text, closing.end()):
-            return closing.end()
-    return 0
+def _is_inline_mention(tag: re.Match[str]) -> bool:
+    before, after = tag.string[max(tag.start() - 10, 0) : tag.start()], tag.string[tag.end() : tag.end() + 2]
+    is_quoted = before[-1] in "`'\"" and after.startswith(before[-1])
+    return is_quoted or (before[-1] == " " and bool(_SENTENCE_GOES_ON.match(after)))
 
 
-def _ends_reasoning(before: str, text: str, end: int) -> bool:
+def _ends_unopened_reasoning(tag: re.Match[str], before: str) -> bool:
     """False where prose, a code block or a JSON string only mentions the tag."""
-    if before.count("```") % 2 or before.rstrip().endswith(":"):
+    text, line = tag.string, before.rpartition("\n")[2]
+    in_a_fence = before.count("```") % 2 and text.find("```", tag.end()) > 0
+    in_quotes = re.sub(r"\\.", "", line).count('"') % 2 and text.find('"', tag.end()) > 0
+    opening = _OPENING_OF[tag[0].lower()]
+    in_an_example = opening in line.lower() or f"\n{opening}" in before.lower()
+    if in_a_fence or in_quotes or in_an_example or before.rstrip().endswith(":"):
         return False
-    starts_line = not before or before.endswith("\n")
-    if _REST_OF_LINE.match(text, end):
-        return starts_line or before[-1].isalnum() or bool(_ENDS_A_SENTENCE.search(before[-10:]))
-    if re.sub(r"\\.", "", before.rpartition("\n")[2]).count('"') % 2:
-        return False
-    starts_answer = text[end].isalnum() or text[end] in '{["#*`'
-    return starts_answer and (starts_line or bool(_ENDS_A_SENTENCE.search(before[-10:].replace(" ", "_"))))
+    starts_line, ends_sentence = not line.strip(), bool(_ENDS_A_SENTENCE.search(line[-10:]))
+    if _REST_OF_LINE.match(text, tag.end()):
+        return starts_line or ends_sentence or line[-1] not in " (=>"
+    goes_on = _SENTENCE_GOES_ON.match(text, tag.end())
+    return not goes_on and (starts_line or (ends_sentence and line[-1] != " "))
