@@ -9,13 +9,22 @@ from fullstop.errors import Problem
 In = TypeVar("In")
 Out = TypeVar("Out")
 _LARGEST = 500
+_RETRY_SECONDS = 0.2
 
 
 class GroupCommit(Generic[In, Out]):
-    """Whatever arrives while one group is in flight goes into the next. A lone caller waits for no timer."""
+    """Whatever arrives while one group is in flight goes into the next. A lone caller waits for no timer.
 
-    def __init__(self, handle: Callable[[list[In]], Awaitable[Sequence[Out]]]) -> None:
+    A Problem, such as an outage, fails the whole group. With `retry_forever` the items are tried again instead,
+    in ever smaller groups and behind those that came since, so one that cannot be written holds up no other.
+    """
+
+    def __init__(
+        self, handle: Callable[[list[In]], Awaitable[Sequence[Out]]], retry_forever: bool = False
+    ) -> None:
         self._handle = handle
+        self._retry_forever = retry_forever
+        self._group_size = _LARGEST
         self._waiting: list[tuple[In, asyncio.Future[Out]]] = []
         self._task: asyncio.Task[None] | None = None
 
@@ -30,7 +39,7 @@ class GroupCommit(Generic[In, Out]):
     async def _drain(self) -> None:
         try:
             while self._waiting:
-                group, self._waiting = self._waiting[:_LARGEST], self._waiting[_LARGEST:]
+                group, self._waiting = self._waiting[: self._group_size], self._waiting[self._group_size :]
                 await self._send(group)
         finally:
             self._task = None
@@ -39,18 +48,26 @@ class GroupCommit(Generic[In, Out]):
         try:
             results = await self._handle([item for item, _ in group])
         except Exception as error:
-            if len(group) > 1 and not isinstance(error, Problem):
-                # One bad item must not fail its neighbours, so halve the group until it stands alone.
-                await self._send(group[: len(group) // 2])
-                await self._send(group[len(group) // 2 :])
-                return
-            for _, future in group:
-                if not future.done():
-                    future.set_exception(error)
-            return
+            return await self._failed(group, error)
+        self._group_size = min(self._group_size * 2, _LARGEST)
         for (_, future), result in zip(group, results, strict=True):
             if not future.done():
                 future.set_result(result)
+
+    async def _failed(self, group: list[tuple[In, asyncio.Future[Out]]], error: Exception) -> None:
+        half = len(group) // 2
+        if isinstance(error, Problem) and self._retry_forever:
+            self._group_size = max(half, 1)
+            await asyncio.sleep(_RETRY_SECONDS)
+            self._waiting += group
+        elif half and not isinstance(error, Problem):
+            # One bad item must not fail its neighbours, so halve the group until it stands alone.
+            await self._send(group[:half])
+            await self._send(group[half:])
+        else:
+            for _, future in group:
+                if not future.done():
+                    future.set_exception(error)
 
     async def idle(self) -> None:
         if self._task:
