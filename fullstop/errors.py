@@ -47,6 +47,21 @@ class Problem(FullstopError):
         return head | {"status": self.status, "code": self.code, "detail": self.detail} | self.extra
 
 
+_STATUSES = {
+    404: ("unknown_rule", "unknown_run", "unknown_batch"),
+    409: ("already_generating", "daily_cap", "daily_budget", "not_resumable", "other_rule"),
+    422: ("idempotency_key_reused",),
+    429: ("queue_full",),
+    503: ("bucket_unavailable",),
+}
+_STATUS_OF_CODE = {code: status for status, codes in _STATUSES.items() for code in codes}
+
+
+def refusal(code: str, detail: str, **extra: Any) -> Problem:
+    """For code that knows why a request is refused, and nothing of HTTP."""
+    return Problem(_STATUS_OF_CODE[code], code, detail, **extra)
+
+
 def invalid(field: str, message: str, code: str = "invalid") -> Problem:
     return Problem(422, code, f"{field}: {message}", errors=[{"field": field, "message": message}])
 
