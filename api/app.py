@@ -8,17 +8,18 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from fullstop.errors import Problem, invalid_fields
+from fullstop.runs.service import RunService
 
 from . import dashboard, openapi
 from .auth import RequireKey
-from .desk import Desk
-from .routes import batches, operations, rules, runs, usage
+from .routes import batches, links, operations, rules, runs, usage
+from .state import api_key
 from .web import problem_response
 
 _CODES = {404: "not_found", 405: "method_not_allowed"}
 
 
-def create_app(desk: Desk) -> FastAPI:
+def create_app(service: RunService) -> FastAPI:
     app = FastAPI(
         title="Fullstop",
         version=version("fullstop"),
@@ -27,12 +28,12 @@ def create_app(desk: Desk) -> FastAPI:
         redoc_url=None,
         redirect_slashes=False,
     )
-    app.state.desk = desk
+    app.state.runs = service
     # Routes are tried in order, so the busiest come first.
-    for module in (runs, rules, batches, usage, operations):
+    for module in (runs, rules, batches, usage, operations, links):
         app.include_router(module.router)
     dashboard.mount(app)
-    app.add_middleware(RequireKey, key=desk.api_key)
+    app.add_middleware(RequireKey, key=api_key(service.runtime))
     for kind in (Problem, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
     app.openapi = partial(openapi.document, app)  # type: ignore[method-assign]

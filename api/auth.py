@@ -9,8 +9,8 @@ from fullstop.errors import Problem, invalid
 from .web import problem_response
 
 OPEN_PATHS = ("/", "/healthz", "/readyz", "/docs", "/openapi.json", "/favicon.ico")
-# Images are signed, and the dashboard has its own sign-in.
-OPEN_PREFIXES = ("/images/", "/ui/")
+# Links to images and inputs are signed, and the dashboard has its own sign-in.
+OPEN_PREFIXES = ("/images/", "/inputs/", "/ui/")
 
 
 class RequireKey:

@@ -1,7 +1,6 @@
 """Prometheus metrics. They are read from the database, so they cover every worker and survive restarts."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, SummaryMetricFamily
@@ -9,8 +8,8 @@ from prometheus_client.registry import Collector
 
 from fullstop.common.money import UNITS_PER_USD
 from fullstop.ledger import reports, rollups
+from fullstop.runs import overview
 from fullstop.runtime import Runtime
-from fullstop.store import overview
 
 _LABELS = ["provider", "model", "outcome"]
 
@@ -21,7 +20,7 @@ async def render(runtime: Runtime) -> bytes:
 
 
 class _Snapshot(Collector):
-    def __init__(self, activity: Any, found: rollups.Rollup) -> None:
+    def __init__(self, activity: overview.Activity, found: rollups.Rollup) -> None:
         self._activity, self._items = activity, found.items
 
     def collect(self) -> Iterable[Metric]:
@@ -31,14 +30,14 @@ class _Snapshot(Collector):
         now = self._activity
         pending = sum(sums.calls for (*_, outcome), sums in self._items.items() if outcome == "pending")
         for name, value, text in (
-            ("queue_depth", now["queued"], "Runs waiting for a worker."),
-            ("queue_age_seconds", now["queue_age_seconds"], "Age of the oldest run waiting for a worker."),
-            ("held_runs", now["held"], "Batch runs waiting for their window."),
-            ("live_runs", now["running"], "Runs in a worker's hands."),
+            ("queue_depth", now.queued, "Runs waiting for a worker."),
+            ("queue_age_seconds", now.queue_age_seconds, "Age of the oldest run waiting for a worker."),
+            ("held_runs", now.held, "Batch runs waiting for their window."),
+            ("live_runs", now.running, "Runs in a worker's hands."),
             ("pending_calls", pending, "Calls in flight."),
-            ("workers", now["workers"], "Workers with a live lease."),
-            ("paused_batches", len(now["paused_batches"]), "Batches that have paused themselves."),
-            ("webhooks_waiting", now["webhooks_waiting"], "Webhooks not yet accepted."),
+            ("workers", now.workers, "Workers with a live lease."),
+            ("paused_batches", len(now.paused_batches), "Batches that have paused themselves."),
+            ("webhooks_waiting", now.webhooks_waiting, "Webhooks not yet accepted."),
         ):
             yield GaugeMetricFamily(f"fullstop_{name}", text, value)
 

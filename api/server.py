@@ -8,10 +8,10 @@ from contextlib import asynccontextmanager, contextmanager
 import uvicorn
 
 from fullstop.errors import ConfigError
+from fullstop.runs.service import RunService
 from fullstop.runtime import Runtime
 
 from .app import create_app
-from .desk import Desk
 
 
 class _Server(uvicorn.Server):
@@ -32,10 +32,10 @@ async def listening(runtime: Runtime, host: str, port: int) -> AsyncIterator[str
             f"Cannot listen on {host}:{port} ({error}). Choose another --host or --port."
         ) from None
     port = listener.getsockname()[1]
-    desk = Desk(runtime)
+    service = RunService(runtime)
     # No access log: URLs carry signed tokens. Connections outlast the idle time of common load balancers.
     config = uvicorn.Config(
-        create_app(desk),
+        create_app(service),
         log_config=None,
         access_log=False,
         lifespan="off",
@@ -46,13 +46,13 @@ async def listening(runtime: Runtime, host: str, port: int) -> AsyncIterator[str
     )
     server = _Server(config)
     serving = asyncio.create_task(server.serve([listener]))
-    async with desk.waiters.running():
+    async with service.waiters.running():
         try:
             while not server.started and not serving.done():
                 await asyncio.sleep(0.005)
             shown = "127.0.0.1" if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
             yield f"http://{shown}:{port}"
         finally:
-            desk.waiters.release_all()
+            service.waiters.release_all()
             server.should_exit = True
             await serving

@@ -3,19 +3,17 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import orjson
 from fastapi import Query, Request, Response
-from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect
 
 from fullstop.common import clock, sizes
-from fullstop.errors import Problem, invalid, invalid_fields
+from fullstop.errors import Problem, invalid
 from fullstop.rules.schema import LABEL_NAME
 
-Model = TypeVar("Model", bound=BaseModel)
 Limit = Annotated[int, Query(ge=1, le=1000)]
 Moment = Annotated[str | None, Query(description="An RFC 3339 time, a date, or an age such as `7d`.")]
 _WAIT = re.compile(r'(?:^|[,;])\s*wait\s*=\s*"?(\d{1,9}(?:\.\d+)?)', re.IGNORECASE | re.ASCII)
@@ -62,15 +60,6 @@ async def read_json(request: Request) -> Any:
             "body", f"is nested more than {sizes.NESTING} levels deep" if deep else f"is not JSON: {error}"
         ) from None
     return {} if found is None else found
-
-
-def checked(model: type[Model], data: Any) -> Model:
-    if not isinstance(data, dict):
-        raise invalid("body", "must be a JSON object")
-    try:
-        return model.model_validate(data)
-    except ValidationError as error:
-        raise invalid_fields(error.errors(include_url=False, include_input=False)) from None
 
 
 def wait_seconds(request: Request) -> float:

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
-from fullstop.store import rules
-from fullstop.store.admit import Request, admit
+from fullstop.runs.request import RunRequest
+from fullstop.runs.service import RunService
 from tests.harness import free_port, ledger, servers, until
 from tests.harness.stack import Stack
 
@@ -73,13 +73,12 @@ def fill_queue(app, rule_id, count, inputs=INPUTS, prefix="sku"):
     """Admit and enqueue runs as the API does, without paying for HTTP."""
 
     async def fill(runtime):
-        plan = await runtime.plan((await runtime.database.read(rules.get, rule_id))["version"])
+        service = RunService(runtime)
+        rule, plan = await runtime.rules.current(rule_id)
         for first in range(0, count, 1000):
-            requests = [
-                Request(plan, inputs, f"{prefix}-{i}") for i in range(first, min(first + 1000, count))
-            ]
-            await runtime.queue.enqueue(
-                [answer.job for answer in await runtime.database.write(admit, requests, None)]
+            keys = (f"{prefix}-{i}" for i in range(first, min(first + 1000, count)))
+            await service.admit_together(
+                [await service.preparer.prepare(RunRequest(rule, plan, key), inputs) for key in keys]
             )
 
     ledger.with_runtime(app, fill)

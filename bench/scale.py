@@ -8,7 +8,7 @@ import psutil
 from fullstop import sweep
 from fullstop.common import clock
 from fullstop.ledger.fold import fold_all
-from fullstop.store.claim import claim
+from fullstop.runs.claim import claim
 from fullstop.store.deltas import Deltas
 from fullstop.store.tables.ledger import Call
 from tests.harness import ledger, until
@@ -44,8 +44,10 @@ def _timings(app, tag):
                 times.append((time.perf_counter() - began) * 1000)
             return sorted(times)[50]
 
+        checker = sweep.Sweep(runtime)
+
         async def look(_):
-            await runtime.database.read(sweep.due)
+            await checker.check()
             await runtime.queue.oldest()
 
         return {
@@ -91,8 +93,8 @@ def history(rig):
             id=old_id,
             key="'old-' || n",
             job_id="'keyed-' || md5(n::text)",
-            digest="md5(n::text)",
         )
+        _copies(app, "steps", MILLION, "TRUE", run_id=old_id, fingerprint="md5(n::text)")
         _copies(app, "calls", MILLION, "TRUE", id=old_id, run_id=old_id)
         _copies(app, "rules", 10_000, "TRUE", id="'rule-' || n", position=old_id)
         fill_queue(app, "bench", 100_000)

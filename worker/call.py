@@ -1,124 +1,144 @@
-"""One call: its row is committed before the request leaves, and settled before any error is raised."""
+"""One call: its row is committed before the request leaves, and whatever happens then, the row is settled."""
 
 import asyncio
-import logging
 import time
-from dataclasses import replace
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, replace
 
-from fullstop.common import clock, jsontext
-from fullstop.common.money import usd
-from fullstop.errors import GenerationError
-from fullstop.rules.plan import ArmPlan, StepPlan
+from fullstop.common import clock
+from fullstop.common.memory import Hold
+from fullstop.errors import RunInterruptedError
+from fullstop.limits import arms
+from fullstop.limits.reserve import Granted, Lost, Refused, Reservation, Skipped, Waiting
+from fullstop.rules.plan import ArmPlan, Plan, StepPlan
 from fullstop.rules.prompts import Prompt
-from fullstop.store.text_sql import Row
+from fullstop.runs.progress import End, Gone, HandBack, Progress
+from fullstop.store.tables.ledger import Call, Outcome
+from fullstop.store.tables.runs import Step
 
-from . import guard, remedies
-from .completion import Completion
-from .cost import call_cost
-from .guard import Verdict
-from .live import LiveRun, Stopped
-from .redact import Redactor
-from .turn import take_turn
+from . import settle
+from .live import LiveRun, Stop, Stopped
+from .settle import Sent, Settled
+from .transport import Exchange
 
-log = logging.getLogger("fullstop.worker")
-_REJECTED_TEXT_KEPT = 20_000
-
-
-async def make_call(
-    run: LiveRun, step: StepPlan, arm: ArmPlan, prompt: Prompt, seconds: float, tries: int
-) -> tuple[Verdict, GenerationError | None, float]:
-    """Gives the guard's verdict, the error it amounts to, and the seconds the call took."""
-    await run.save()
-    context = run.context
-    cap = arm.cap(prompt.items, context.runtime.reasoners)
-    exchange = await context.transport.prepare(arm, prompt, cap)
-    completion, stopped = exchange.completion, None
-    start = await take_turn(run, step, arm, prompt, cap, tries)
-    run.calls_in_step += 1
-    try:
-        if (early := start - clock.now()) > 0:
-            await run.sleep(early / clock.SECOND)
-        sent = time.monotonic()
-        try:
-            await run.within(seconds, exchange.send)
-        except TimeoutError:
-            completion.break_off("timeout", f"no whole answer within {step.spec.timeout_seconds:g} s")
-        except Stopped as stop:
-            if not exchange.started:
-                raise
-            stopped = stop
-            completion.break_off("lost", stop.why.value.lower())
-    finally:
-        context.call_slots.release()
-    took = time.monotonic() - sent
-    # Should anything below fail, the row still says that a request went out.
-    run.unsaved.call = {"outcome": "unknown", "message": "The answer could not be read."}
-
-    await exchange.read()
-    if guard.is_slow(completion):
-        verdict = await asyncio.to_thread(guard.judge, completion, step, arm, prompt, cap)
-    else:
-        verdict = guard.judge(completion, step, arm, prompt, cap)
-    error = _settle(run, step, arm, cap, completion, verdict, took)
-    if stopped:
-        raise stopped
-    return verdict, error, took
+# An input is held as stored, as parsed, as rendered and in the request's body.
+_COPIES = 4
+_SHUT_DOWN = (
+    "The worker was shut down while this run's call was in flight. Resume it to go on from its last finished"
+    " step, and consider a longer FULLSTOP_DRAIN_SECONDS."
+)
 
 
-def _settle(
+@dataclass(slots=True)
+class Opened:
+    """A call whose pending row is committed."""
+
+    sent: Sent
+    granted: Granted
+    exchange: Exchange
+
+
+def bytes_to_prepare(run: LiveRun, plan: Plan, step: StepPlan) -> int:
+    return _COPIES * (len(plan.source) + run.prompt_size(step))
+
+
+async def open_call(
     run: LiveRun,
     step: StepPlan,
     arm: ArmPlan,
-    cap: int | None,
-    completion: Completion,
-    verdict: Verdict,
-    took: float,
-) -> GenerationError | None:
-    runtime, usage = run.context.runtime, completion.total_usage()
-    redact = Redactor(arm.provider, completion.token)
-    blocks = [redact.word(block) for block in completion.blocks[:20]]
-    row: Row = {
-        "outcome": verdict.outcome,
-        "model": redact.word(completion.model or arm.name),
-        "finish_reason": completion.finish_reason and redact.word(completion.finish_reason),
-        "input_tokens": usage.input_tokens,
-        "cached_tokens": usage.cached_tokens,
-        "output_tokens": usage.output_tokens,
-        "reasoning_tokens": usage.reasoning_tokens,
-        "cost": call_cost(arm, completion, verdict),
-        "latency_ms": round(took * 1000),
-        "request_id": completion.request_id and redact.word(completion.request_id),
-        "blocks": jsontext.dumps(blocks),
-    }
-    error = None
-    if verdict.outcome != "ok":
-        verdict = replace(verdict, reason=redact.text(verdict.reason))
-        shown = {name: row[name] for name in ("model", "finish_reason", "output_tokens", "reasoning_tokens")}
-        fields = {
-            "step": step.name,
-            "provider": arm.provider.name,
-            "max_tokens": cap,
-            "blocks": blocks,
-        } | shown
-        if verdict.outcome == "refused":
-            fields |= {"category": completion.category and redact.word(completion.category)}
-            fields |= {"explanation": verdict.reason or None}
-        if verdict.out_of_credit:
-            fields["out_of_credit"] = True
-        row["message"] = remedies.explain(verdict, arm, fields, completion.status)
-        if completion.text:
-            row["rejected_text"] = jsontext.dumps(redact.exact(completion.text[:_REJECTED_TEXT_KEPT]))
-        error = GenerationError.of(verdict.outcome, row["message"], **fields)
+    prompt: Prompt,
+    memory: Hold,
+    moves_on: Container[Outcome] = (),
+    skipped: Sequence[ArmPlan] = (),
+) -> Opened | Skipped | Refused | Progress:
+    """Gives a Progress if the run leaves this worker instead."""
+    context = run.context
+    run.provider = arm.provider.name
+    cap = arm.cap(prompt.items, context.runtime.rules.reasoners)
+    exchange = await context.transport.prepare(arm, prompt, cap, memory)
+    if context.draining:
+        return Progress(leaving=HandBack())
+    worst_case = arm.worst_case(prompt, cap)
+    pending = _pending_call(run, step, arm, cap, prompt.items, worst_case)
+    passed = tuple(map(settle.arm_id, skipped))
+    reservation = Reservation(
+        pending, run.claim, arm.provider, settle.arm_id(arm), worst_case, moves_on, passed
+    )
+    match await _reserve(run, reservation):
+        case Granted() as granted:
+            run.may_free_others |= granted.may_free_others
+            if arms.is_watched(granted.arm, granted.start_at):
+                context.watched_arms.add(granted.arm.id)
+            else:
+                context.watched_arms.discard(granted.arm.id)
+            # The guard needs only the prompt's text, so its pictures are not held while the call runs.
+            return Opened(Sent(step, arm, replace(prompt, images=[], files=[]), pending), granted, exchange)
+        case Waiting():
+            return Progress(leaving=Gone())
+        case Lost():
+            return Progress(unsent_call_id=pending.id, leaving=Gone())
+        case turned_away:
+            return turned_away
 
-    run.unsaved.call = row
-    if verdict.outcome == "rate_limited":
-        run.unsaved.retry_after = verdict.retry_after or 0
-    if usage.reasoning_tokens and arm.model not in runtime.reasoners and not completion.model:
-        runtime.reasoners.add(arm.model)
-        run.unsaved.reasoner = arm.model
-    if log.isEnabledFor(level := logging.WARNING if error else logging.DEBUG):
-        fields = {"run_id": run.id, "step": step.name, "model": arm.model, "outcome": verdict.outcome}
-        log.log(
-            level, "call", extra={"fields": fields | {"cost_usd": usd(row["cost"]), "ms": row["latency_ms"]}}
-        )
-    return error
+
+def _pending_call(
+    run: LiveRun, step: StepPlan, arm: ArmPlan, cap: int | None, items: int | None, worst_case: int | None
+) -> Call:
+    call_id = clock.new_id()
+    return Call(
+        id=call_id,
+        run_id=run.id,
+        rule_id=run.row.rule_id,
+        key=run.row.key,
+        labels=run.row.labels,
+        step=step.name,
+        outcome=Outcome.PENDING,
+        provider=arm.provider.name,
+        model=arm.name,
+        max_tokens=cap,
+        items=items,
+        reserved=worst_case or 0,
+        day="",
+        gated=bool(arm.provider.max_concurrency),
+        created_at=clock.time_of(call_id),
+    )
+
+
+async def _reserve(run: LiveRun, reservation: Reservation) -> Granted | Skipped | Refused | Waiting | Lost:
+    while True:
+        asked = time.monotonic()
+        answer = await run.context.reserve(reservation)
+        # After a freeze, a grant from before it proves nothing: the run may have been swept since.
+        if not isinstance(answer, Granted) or time.monotonic() - asked < run.context.lease.seconds / 2:
+            return answer
+
+
+async def make(run: LiveRun, opened: Opened, row: Step) -> Settled:
+    """Send the request and judge what comes. A whole answer is stored and put in `row`."""
+    sent, exchange = opened.sent, opened.exchange
+    if (early := opened.granted.start_at - clock.now()) > 0:
+        await asyncio.sleep(early / clock.SECOND)
+    if run.context.draining or run.stopped:
+        return Settled(Progress(unsent_call_id=sent.call.id, leaving=HandBack()))
+    with exchange:
+        began, stopped = time.monotonic(), None
+        try:
+            await run.within(
+                sent.step.spec.timeout_seconds - row.used_ms / 1000, lambda: exchange.send(run.untimed)
+            )
+        except TimeoutError:
+            exchange.completion.break_off(
+                "timeout", f"no whole answer within {sent.step.spec.timeout_seconds:g} s"
+            )
+        except Stopped as stop:
+            if not exchange.started:
+                return Settled(Progress(unsent_call_id=sent.call.id, leaving=HandBack()))
+            stopped = stop.why
+            exchange.completion.break_off("lost", stop.why.value)
+        settled = await settle.settle(run.context, sent, exchange.read, time.monotonic() - began, row)
+    if stopped and settled.error:
+        settled.progress.arm_report = None  # The provider is not to blame.
+        fields = {"step": sent.step.name, "provider": sent.arm.provider.name, "model": sent.arm.name}
+        interrupted = End(RunInterruptedError(_SHUT_DOWN, **fields))
+        settled.progress.leaving = interrupted if stopped is Stop.SHUTDOWN else Gone()
+    return settled

@@ -1,50 +1,61 @@
-"""What the jobs of one worker share: its lease, its group commits, its lines and its HTTP client."""
+"""What the jobs of one worker share: its lease, its group commits, its memory and its HTTP client."""
 
 import asyncio
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from fullstop.common.group_commit import GroupCommit
-from fullstop.rules.plan import Plan
+from fullstop.common.memory import Memory
+from fullstop.limits.reserve import Answer, Reservation, reserve_calls
+from fullstop.runs import progress, reuse
+from fullstop.runs.claim import Claimed, claim
 from fullstop.runtime import Runtime
-from fullstop.store import calls
-from fullstop.store.claim import Claimed, claim
-from fullstop.store.pools import READ, WRITE
-from fullstop.store.tx import Tx
+from fullstop.store.database import Unavailable
+from fullstop.store.tables.runs import Step
 
 from .lease import Lease
-from .lines import Lines
 from .transport import Transport
 
-if TYPE_CHECKING:
-    from .live import LiveRun
-
-In = TypeVar("In")
-Out = TypeVar("Out")
+T = TypeVar("T")
+# With the process itself, these keep a worker well under 512 MB.
+_REQUEST_BYTES = 96 * 2**20
+_ANSWER_BYTES = 128 * 2**20
 
 
 class WorkerContext:
     def __init__(self, runtime: Runtime, concurrency: int) -> None:
         self.runtime = runtime
         self.lease = Lease(runtime, concurrency)
-        self.lines = Lines()
-        self.transport = Transport()
-        self.live: dict[str, LiveRun] = {}
-        self.draining = self.shut_down = False
-        # Runs that wait for a provider give up their place to new jobs, but calls stay within the limit.
-        self.call_slots = asyncio.Semaphore(concurrency or 1)
-        self.claim: GroupCommit[tuple[str, str], Claimed | None] = self._grouped(
-            lambda tx, jobs: claim(tx, jobs, self.lease.worker_id)
+        # Two budgets, so that a paid answer never waits for requests that are yet to be sent.
+        self.request_memory = Memory(_REQUEST_BYTES)
+        self.transport = Transport(Memory(_ANSWER_BYTES))
+        self.draining = False
+        # The arms whose answers are news to the other workers.
+        self.watched_arms: set[str] = set()
+
+        # These outwait an outage of the database, so that no paid answer is lost to one.
+        database, settings = runtime.database, runtime.settings
+        self.claim = GroupCommit[tuple[str, str], Claimed | None](
+            lambda jobs: database.write(claim, jobs, self.lease.worker_id), retry_forever=True
         )
-        self.open = self._grouped(calls.open_calls)
-        self.record = self._grouped(calls.record)
+        self.find_answer = GroupCommit[list[str], Step | None](
+            lambda asked: database.read(reuse.newest_answers, asked), retry_forever=True
+        )
+        self.reserve = GroupCommit[Reservation, Answer](
+            lambda reservations: database.write(reserve_calls, reservations, settings), retry_forever=True
+        )
+        self.record = GroupCommit(self._record, retry_forever=True)
 
-    def _grouped(self, write: Callable[[Tx, list[In]], list[Out]]) -> GroupCommit[In, Out]:
-        # Patient, so that a paid answer outwaits a database outage.
-        return GroupCommit(lambda items: self.runtime.database.run(WRITE, write, items, retry_forever=True))
+    async def _record(self, entries: list[progress.Entry]) -> list[None]:
+        runtime = self.runtime
+        jobs = await runtime.database.write(progress.record, entries, runtime.settings.outage_seconds)
+        await runtime.queue.enqueue([job for job in jobs if job])
+        return [None] * len(entries)
 
-    async def read(self, work: Callable[..., Out], *args: Any) -> Out:
-        return await self.runtime.database.run(READ, work, *args, retry_forever=True)
-
-    async def plan(self, version: str) -> Plan:
-        return self.runtime.cached_plan(version) or await self.read(self.runtime.load_plan, version)
+    async def despite_outages(self, work: Callable[[], Awaitable[T]]) -> T:
+        """Try again while the database does not answer."""
+        while True:
+            try:
+                return await work()
+            except Unavailable:
+                await asyncio.sleep(0.5)

@@ -5,8 +5,8 @@ import time
 
 from fullstop.common import clock
 from fullstop.common.background import attempt
+from fullstop.runs import leases
 from fullstop.runtime import Runtime
-from fullstop.store import leases
 from fullstop.store.pools import LEASE
 
 

@@ -1,36 +1,26 @@
-"""A claimed run in a worker's hands: its outputs so far, what it has yet to record, and how it is stopped."""
+"""A claimed run in a worker's hands: the steps it has so far, and how its call is stopped."""
 
 import asyncio
-import base64
-import json
-import logging
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
-from dataclasses import replace
 from enum import Enum
-from typing import Any, Self, TypeVar
+from typing import TypeVar
 
-from fullstop.common import jsontext
-from fullstop.errors import GenerationError
-from fullstop.rules.plan import Plan, StepPlan
+from fullstop.rules.plan import StepPlan
 from fullstop.rules.prompts import Prompt
-from fullstop.store import images
-from fullstop.store.calls import Progress
-from fullstop.store.claim import Claimed, give_back
-from fullstop.store.pools import WRITE
+from fullstop.runs import inputs, outputs, rendering, reuse
+from fullstop.runs.claim import Claimed
+from fullstop.runs.inputs import StoredInputs
+from fullstop.runs.progress import Entry, Progress
+from fullstop.store.tables.runs import Step, StepState
 
 from .context import WorkerContext
-from .guard import Verdict
 
-log = logging.getLogger("fullstop.worker")
 T = TypeVar("T")
 
 
 class Stop(Enum):
-    CANCELLED = "The run was cancelled"
-    LOST = "The run was ended elsewhere"
-    SHUTDOWN = "The worker was shut down"
-    HAND_BACK = "The run was left for the next worker"
+    CANCELLED = "the run was cancelled"
+    SHUTDOWN = "the worker was shut down"
 
 
 class Stopped(Exception):
@@ -39,100 +29,49 @@ class Stopped(Exception):
 
 
 class LiveRun:
-    def __init__(self, context: WorkerContext, claimed: Claimed, token: str) -> None:
-        row = self.row = claimed.run
-        self.context, self.rule, self.token = context, claimed.rule, token
-        self.id: str = row["id"]
-        self.version: str = row["version"]
-        self.probe: str | None = row["probe"]
-        self.inputs: dict[str, Any] = json.loads(row["inputs"])
-        self.outputs: dict[str, Any] = json.loads(row["outputs"])
-        self.pictures: dict[str, list[str]] = json.loads(row["images"])
-        self.calls_in_step = 0
-        self.stopped = Stop.HAND_BACK if context.shut_down else None
-        # Saved before the run next waits for anything, so a call's row and its result share a commit.
-        self.unsaved = Progress(self.id, token)
+    def __init__(self, context: WorkerContext, claimed: Claimed, claim: str) -> None:
+        self.context, self.row, self.claim = context, claimed.run, claim
+        self.id = claimed.run.id
+        self.steps = {step.name: step for step in claimed.steps}
+        self.resumed_answers = reuse.by_fingerprint(claimed.resumed_steps)
+        self.provider: str | None = None  # Of its latest call.
+        self.stopped: Stop | None = None
+        self.may_free_others = claimed.run.in_line  # True if its leaving may let a waiting run move.
         self._deadline: asyncio.Timeout | None = None
 
-    def __enter__(self) -> Self:
-        self.context.live[self.id] = self
-        return self
+    def step_row(self, step: StepPlan, position: int) -> Step:
+        """A copy, which becomes the run's own when it is recorded."""
+        if row := self.steps.get(step.name):
+            return row.clone()
+        return Step(run_id=self.id, name=step.name, position=position)
 
-    def __exit__(self, *_: object) -> None:
-        self.context.live.pop(self.id, None)
-        if self.row["batch_id"]:
-            self.context.runtime.batch_has_room.set()
+    def answered_steps(self) -> list[Step]:
+        return [step for step in self.steps.values() if step.state is StepState.SUCCEEDED]
 
-    def has_finished(self, step: StepPlan) -> bool:
-        return step.name in self.outputs or step.name in self.pictures
-
-    async def render(self, step: StepPlan, plan: Plan) -> Prompt:
-        await self.save()
-        self.calls_in_step = 0
-        urls = {}
-        for name in step.image_steps.values():
-            stored = await self.context.read(images.of_step, self.id, name, len(self.pictures.get(name, ())))
-            urls[name] = [
-                f"data:{i['media_type']};base64,{base64.b64encode(i['data']).decode()}" for i in stored
-            ]
-        return step.render(plan.defaults | self.inputs, self.outputs, urls)
-
-    def keep(self, step: StepPlan, verdict: Verdict) -> None:
-        if step.spec.kind == "image":
-            self.pictures[step.name] = [image.media_type for image in verdict.output]
-            self.unsaved.results["images"] = jsontext.dumps(self.pictures)
-            self.unsaved.images += [
-                {"id": images.image_id(self.id, step.name, i), "run_id": self.id, **image._asdict()}
-                for i, image in enumerate(verdict.output)
-            ]
-        else:
-            self.outputs[step.name] = verdict.output
-            outputs = jsontext.dumps(self.outputs)
-            self.unsaved.results |= {"outputs": outputs, "size": len(self.row["inputs"]) + len(outputs)}
-
-    async def save(self) -> None:
-        if self.unsaved.call_id or self.unsaved.status or self.unsaved.results:
-            await self.context.record(self.unsaved)
-            self.unsaved = Progress(self.id, self.token)
-            self.context.lines.nudge()
-
-    async def finish(self, error: GenerationError | None = None) -> None:
-        self.unsaved.status = status = "failed" if error else "succeeded"
-        self.unsaved.error = error.error if error else None
-        try:
-            await self.save()
-        except Exception as refusal:
-            if error is None:
-                raise
-            await self.give_up(
-                GenerationError(f"The run's error could not be stored ({type(refusal).__name__}).")
-            )
-        fields = {
-            "run_id": self.id,
-            "rule_id": self.row["rule_id"],
-            "status": status,
-            "code": error and error.code,
-        }
-        log.log(
-            logging.ERROR if error else logging.INFO, "run_ended", exc_info=error, extra={"fields": fields}
+    def prompt_size(self, step: StepPlan) -> int:
+        """Of what the step's prompt is made from."""
+        return self.row.input_size + sum(
+            row.size for row in rendering.needed_outputs(step, self.answered_steps())
         )
 
-    async def give_up(self, error: GenerationError) -> None:
-        """The marker must clear and the row must settle, even if what the call returned cannot be stored."""
-        whole = replace(self.unsaved, status="failed", error=error.error)
-        numbers = {name: value for name, value in whole.call.items() if not isinstance(value, str)}
-        bare = Progress(self.id, self.token, whole.call_id, status="failed", error=error.error)
-        bare.call = {"outcome": "error", "message": str(error)}
-        for progress in (whole, replace(bare, call=numbers | bare.call)):
-            with suppress(Exception):
-                return await self.context.record(progress)
-        await self.context.record(bare)
+    async def render(self, step: StepPlan, defaults: dict[str, object]) -> Prompt:
+        """Large inputs are loaded for each call and then dropped, so a run holds them only while it sends."""
+        blobs, stored = self.context.runtime.blobs, StoredInputs.of(self.row)
 
-    async def hand_back(self) -> None:
-        await self.context.runtime.database.run(WRITE, give_back, self.id, self.token, retry_forever=True)
+        async def render() -> Prompt:
+            values = defaults | await inputs.load(blobs, stored)
+            return await rendering.render(blobs, step, values, self.answered_steps())
+
+        return await self.context.despite_outages(render)
+
+    async def record(self, progress: Progress) -> None:
+        steps = self.steps | {progress.step.name: progress.step} if progress.step else self.steps
+        size = len(self.row.inputs) + outputs.shown_size(steps.values())
+        await self.context.record(Entry(self.id, self.claim, size, progress))
+        self.steps = steps
 
     def stop(self, why: Stop) -> None:
-        """Break off the call or wait in progress. A write is never broken off, so no row is left half known."""
+        """Break off the call in progress. A write is never broken off, so no row is left half known."""
         self.stopped = self.stopped or why
         if self._deadline and not self._deadline.expired():
             self._deadline.reschedule(0)
@@ -150,5 +89,13 @@ class LiveRun:
             self._deadline = None
         raise Stopped(self.stopped)
 
-    async def sleep(self, seconds: float) -> None:
-        await self.within(None, lambda: asyncio.sleep(seconds))
+    async def untimed(self, waiting: Awaitable[None]) -> None:
+        """Inside `within`: wait without using up its time."""
+        deadline, loop = self._deadline, asyncio.get_running_loop()
+        if deadline is None or self.stopped or (when := deadline.when()) is None:
+            return await waiting
+        left = when - loop.time()
+        deadline.reschedule(None)
+        await waiting
+        if not self.stopped:
+            deadline.reschedule(loop.time() + left)

@@ -1,28 +1,67 @@
 """A probe: every arm gets one call, whatever the others did."""
 
-from fullstop.errors import GenerationError, TemplateError
-from fullstop.rules.plan import HARD_PROMPT, Plan
+import json
 
-from .chain import try_arm, with_arms
+from fullstop.common.memory import Hold
+from fullstop.errors import TemplateError
+from fullstop.rules.plan import HARD_PROMPT, Plan, StepPlan
+from fullstop.runs.progress import End, HandBack, Progress
+from fullstop.store.tables.runs import RunKind, Step, StepState
+
+from . import call, chain
+from .call import Opened
 from .live import LiveRun
 
 
-async def run_probe(run: LiveRun, plan: Plan) -> None:
-    failures: list[GenerationError] = []
-    for step in plan.probed_steps(hard=run.probe == "hard"):
-        try:
-            prompt = HARD_PROMPT if run.probe == "hard" else await run.render(step, plan)
-        except TemplateError:
-            if failures:
-                continue  # It needs the output of a step that no arm could give.
+async def advance(run: LiveRun, plan: Plan) -> Progress:
+    for position, step in enumerate(plan.probed_steps(hard=run.row.kind is RunKind.HARD_PROBE)):
+        row = run.step_row(step, position)
+        if row.arm < len(step.arms):
+            return await _try_arm(run, plan, step, row)
+    failures = _failures(run)
+    return Progress(leaving=End(chain.with_arms(failures) if failures else None))
+
+
+async def _try_arm(run: LiveRun, plan: Plan, step: StepPlan, row: Step) -> Progress:
+    with run.context.request_memory.hold() as memory:
+        await memory.take(call.bytes_to_prepare(run, plan, step))
+        opened = await _open(run, plan, step, row, memory)
+        if isinstance(opened, Progress):
+            return opened
+        # The step's output is the first whole answer, so a later one goes to a row that is not recorded.
+        settled = await call.make(run, opened, row.clone() if row.output else row)
+    if settled.error:
+        chain.note_failure(row, settled.error)
+    if settled.progress.call:
+        settled.progress.step = _to_arm(row, step, row.arm + 1)
+    return settled.progress
+
+
+async def _open(run: LiveRun, plan: Plan, step: StepPlan, row: Step, memory: Hold) -> Opened | Progress:
+    if run.context.draining:
+        return Progress(leaving=HandBack())
+    try:
+        prompt = HARD_PROMPT if run.row.kind is RunKind.HARD_PROBE else await run.render(step, plan.defaults)
+    except TemplateError:
+        if not _failures(run):
             raise
-        for arm in step.arms:
-            try:
-                verdict = await try_arm(run, step, arm, prompt, may_wait=False)
-            except GenerationError as failure:
-                failures.append(failure)
-            else:
-                if not run.has_finished(step):
-                    run.keep(step, verdict)
-    if failures:
-        raise with_arms(failures)
+        # It needs the output of a step that no arm could give.
+        return Progress(step=_to_arm(row, step, len(step.arms)))
+    arm = step.arms[row.arm]
+    answer = await call.open_call(run, step, arm, prompt, memory)
+    if isinstance(answer, Opened | Progress):
+        return answer
+    chain.note_failure(row, chain.unsent_error(step, arm, answer))
+    return Progress(step=_to_arm(row, step, row.arm + 1))
+
+
+def _to_arm(row: Step, step: StepPlan, index: int) -> Step:
+    row.arm = index
+    if index == len(step.arms) and row.output is None:
+        row.state = StepState.FAILED
+    return row
+
+
+def _failures(run: LiveRun) -> list[dict[str, object]]:
+    steps = sorted(run.steps.values(), key=lambda step: step.position)
+    return [failure for step in steps for failure in json.loads(step.failures)]

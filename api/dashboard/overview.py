@@ -8,11 +8,13 @@ from fastapi import APIRouter, Request, Response
 from fullstop.common import clock
 from fullstop.ledger import reports, rollups, usage, views
 from fullstop.ledger.sums import Sums
-from fullstop.store import overview, runs
+from fullstop.runs import overview, reading
+from fullstop.runs.reading import RunFilter
+from fullstop.store.tables.runs import RunStatus
 
 from .. import web
-from ..desk import desk_of
-from .pages import page, shown_run
+from ..state import runtime_of
+from .pages import page, shown_runs
 
 router = APIRouter()
 _DAYS = 14
@@ -20,14 +22,15 @@ _DAYS = 14
 
 @router.get("/")
 async def overview_page(request: Request, tz: str = "UTC") -> Response:
-    runtime, database = desk_of(request).runtime, desk_of(request).database
+    runtime = runtime_of(request)
+    database = runtime.database
     today = date.fromisoformat(clock.day_of(clock.now(), web.timezone(tz)))
     days = [today - timedelta(days=ago) for ago in reversed(range(_DAYS))]
     wanted = usage.CallFilter(since=clock.parse_moment(days[0].isoformat(), tz))
     found = await reports.rollup(runtime, rollups.RollupQuery(["day"], wanted, tz))
     spend = {day: found.items.get((day.isoformat(),), Sums()) for day in days}
-    latest, _ = await database.report(runs.page, runs.RunFilter(), 6, None)
-    live, _ = await database.report(runs.page, runs.RunFilter(status="running"), 6, None)
+    latest, _ = await database.report(reading.page, RunFilter(), 6, None)
+    live, _ = await database.report(reading.page, RunFilter(status=RunStatus.RUNNING), 6, None)
     return page(
         request,
         "overview",
@@ -37,12 +40,12 @@ async def overview_page(request: Request, tz: str = "UTC") -> Response:
         wasted_share=found.total.wasted_cost / (found.total.cost or 1),
         chart=_chart(spend),
         activity=await database.read(overview.activity),
-        allowances=await database.report(overview.allowances, runtime.global_budget),
+        allowances=await database.report(overview.allowances, runtime.settings.global_budget),
         thin=[item for item in await reports.cap_headroom(runtime, None, None) if item.verdict != "safe"],
         useless=[item for item in await reports.model_ranking(runtime, wanted) if item.useless],
-        runs=[
-            shown_run(request, run) for run in list({run["id"]: run for run in live + latest}.values())[:8]
-        ],
+        runs=await shown_runs(
+            request, list({record.run.id: record for record in live + latest}.values())[:8]
+        ),
     )
 
 

@@ -1,6 +1,7 @@
 """Rendering pages. Everything is escaped, and the policy header lets no inline script run."""
 
 import json
+from collections.abc import Iterable
 from datetime import datetime
 from decimal import Decimal
 from pathlib import Path
@@ -12,14 +13,14 @@ import orjson
 from fastapi import Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 
-from fullstop import views
 from fullstop.common import clock, sizes
 from fullstop.common.money import usd
 from fullstop.errors import invalid
-from fullstop.store.text_sql import Row
+from fullstop.runs.reading import RunRecord
+from fullstop.store.tables.runs import OutputForm
 
 from .. import web
-from ..desk import desk_of
+from ..state import run_view, runtime_of
 
 _HEADERS = {
     "content-security-policy": "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'",
@@ -34,7 +35,7 @@ def page(request: Request, name: str, status: int = 200, /, **values: Any) -> Re
         "path": request.url.path,
         "query": dict(request.query_params),
         "csrf": getattr(request.state, "csrf", None),
-        "demo": desk_of(request).runtime.settings.demo,
+        "demo": runtime_of(request).settings.demo,
     }
     return HTMLResponse(_templates.get_template(f"{name}.html").render(shared | values), status, _HEADERS)
 
@@ -55,9 +56,14 @@ async def form(request: Request) -> dict[str, str]:
     return dict(request.state.form)
 
 
-def shown_run(request: Request, row: Row) -> Row:
-    run: Row = json.loads(orjson.dumps(views.run(row, desk_of(request).links(request))))
-    return run | {"pictures": list(json.loads(row["images"])), "live": row["finished_at"] is None}
+async def shown_run(request: Request, record: RunRecord) -> dict[str, Any]:
+    run: dict[str, Any] = json.loads(orjson.dumps(await run_view(request, record)))
+    pictures = [step.name for step in record.steps if step.form is OutputForm.IMAGES]
+    return run | {"pictures": pictures, "live": record.is_live}
+
+
+async def shown_runs(request: Request, records: Iterable[RunRecord]) -> list[dict[str, Any]]:
+    return [await shown_run(request, record) for record in records]
 
 
 def _link(path: str, query: dict[str, Any], **changes: Any) -> str:

@@ -5,17 +5,17 @@ from typing import Any
 
 from fullstop.common import files
 from fullstop.errors import Problem
-from fullstop.store.text_sql import Row
 
 _RULE_TEXT = ("daily_budget_usd", "timezone", "schedule", "webhook")
 _RULE_DATA = ("inputs", "daily_cap", "reuse_seconds")
 _STEP_TEXT = ("name", "kind", "system", "prompt")
 _STEP_DATA = ("max_tokens", "timeout_seconds", "schema", "fallback_on", "messages")
 _STEP_LINES = ("models", "images", "files")
+Json = dict[str, Any]
 Fields = dict[str, str]
 
 
-def to_fields(rule: Row) -> Fields:
+def to_fields(rule: Json) -> Fields:
     def data(value: Any, name: str) -> str:
         if name == "messages" and isinstance(value, str):
             return value
@@ -51,8 +51,8 @@ def without_step(fields: Fields, removed: int) -> Fields:
     return kept
 
 
-def to_rule(fields: Fields) -> Row:
-    errors: list[Row] = []
+def to_rule(fields: Fields) -> Json:
+    errors: list[Json] = []
 
     def parsed(field: str, text: str) -> Any:
         if field.endswith(".messages") and text.lstrip().startswith(("{{", "{%")):
@@ -62,7 +62,7 @@ def to_rule(fields: Fields) -> Row:
         except ValueError as error:
             errors.append({"field": field, "message": f"this is neither JSON nor YAML: {error}"})
 
-    def section(prefix: str, texts: tuple[str, ...], data: tuple[str, ...]) -> Row:
+    def section(prefix: str, texts: tuple[str, ...], data: tuple[str, ...]) -> Json:
         given = {name: text for name in (*texts, *data) if (text := fields.get(prefix + name, "")).strip()}
         return {
             name: parsed(prefix + name, text)
@@ -73,7 +73,7 @@ def to_rule(fields: Fields) -> Row:
             for name, text in given.items()
         }
 
-    rule: Row = section("", _RULE_TEXT, _RULE_DATA) | {"paused": bool(fields.get("paused")), "steps": []}
+    rule: Json = section("", _RULE_TEXT, _RULE_DATA) | {"paused": bool(fields.get("paused")), "steps": []}
     for i in range(step_count(fields)):
         models, images, pdfs = (
             [line.strip() for line in fields.get(f"steps.{i}.{name}", "").split("\n") if line.strip()]

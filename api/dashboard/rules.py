@@ -6,30 +6,33 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from fullstop.common import clock, jsontext, sizes
+from fullstop.common.documents import checked
 from fullstop.errors import Problem, invalid
 from fullstop.ledger import reports
 from fullstop.queues import job_id
+from fullstop.rules import stored
 from fullstop.rules.schema import Generate
-from fullstop.store import rules, runs
+from fullstop.runs import reading
+from fullstop.runs.reading import RunFilter
 from fullstop.store.database import Unavailable
-from fullstop.store.text_sql import Row
+from fullstop.store.tables.rules import RuleLimits
 
-from .. import rulebook, web
-from ..desk import desk_of
+from ..state import runs_of
 from . import rule_form
-from .pages import form, page, redirect, shown_run
+from .pages import form, page, redirect, shown_run, shown_runs
 
 router = APIRouter(prefix="/ui")
 
 
 @router.get("/rules")
 async def rules_page(request: Request, cursor: str | None = None) -> Response:
-    desk = desk_of(request)
-    rows, cursor = await desk.database.report(rules.page, 50, cursor)
-    latest = await desk.database.read(runs.latest, [(row["id"], job_id(row["id"], None)) for row in rows])
-    shown = await rulebook.show(desk.runtime, rows)
+    service = runs_of(request)
+    rows, cursor = await service.database.report(stored.page, 50, cursor)
+    latest = await service.database.read(reading.latest, [(row.id, job_id(row.id, None)) for row in rows])
+    shown = await service.runtime.rules.show(rows)
     listed = [
-        rule | {"run": run and shown_run(request, run)} for rule, (_, run) in zip(shown, latest, strict=True)
+        rule | {"run": run and await shown_run(request, run)}
+        for rule, (_, run) in zip(shown, latest, strict=True)
     ]
     return page(request, "rules", rules=listed, next=cursor)
 
@@ -41,8 +44,8 @@ async def new_rule_page(request: Request) -> Response:
 
 @router.get("/rules/{rule_id}/edit")
 async def edit_rule_page(rule_id: str, request: Request) -> Response:
-    row = await desk_of(request).database.read(rules.get, rule_id)
-    return _editor(request, rule_id, rule_form.to_fields(json.loads(row["spec"])))
+    row = await runs_of(request).database.read(stored.get, rule_id)
+    return _editor(request, rule_id, rule_form.to_fields(json.loads(row.spec)))
 
 
 @router.post("/new-rule")
@@ -56,7 +59,7 @@ async def edit_rule(rule_id: str, request: Request) -> Response:
 
 
 async def _submit(request: Request, rule_id: str | None) -> Response:
-    desk, fields = desk_of(request), await form(request)
+    service, fields = runs_of(request), await form(request)
     if "add_step" in fields:
         return _editor(request, rule_id, fields | {f"steps.{rule_form.step_count(fields)}.name": ""})
     if fields.get("remove_step", "").isdecimal():
@@ -65,11 +68,11 @@ async def _submit(request: Request, rule_id: str | None) -> Response:
     try:
         if sum(map(len, fields.values())) > sizes.RULE_BYTES:
             raise Problem(413, "too_large", f"A rule may be {sizes.RULE_BYTES >> 20} MiB at most.")
-        rule, plan = rulebook.compile_rule(desk.runtime, target, rule_form.to_rule(fields))
-        existing = await desk.database.read(lambda tx: tx.text_get("rules", target, rules.LIMITS))
-        if rule_id is None and existing and not existing["deleted"]:
+        rule, plan = service.runtime.rules.compile(target, rule_form.to_rule(fields))
+        existing = await service.database.read(lambda tx: tx.get(RuleLimits, target))
+        if rule_id is None and existing and not existing.deleted:
             raise invalid("id", "a rule with this id exists already")
-        await desk.database.write(rules.put, rule, plan, clock.new_id())
+        await service.database.write(stored.put, rule, plan, clock.new_id())
     except Problem as problem:
         return _editor(request, rule_id, fields, rule_form.errors_by_field(problem, fields), problem.status)
     return redirect(f"/ui/rules/{target}")
@@ -90,7 +93,7 @@ def _editor(
 
 @router.post("/rules/{rule_id}/delete")
 async def delete_rule(rule_id: str, request: Request) -> Response:
-    await desk_of(request).database.write(rules.delete, rule_id)
+    await runs_of(request).database.write(stored.delete, rule_id)
     return redirect("/ui/rules")
 
 
@@ -101,11 +104,12 @@ async def rule_page(rule_id: str, request: Request, key: str = "") -> Response:
 
 @router.post("/rules/{rule_id}/generate")
 async def generate_now(rule_id: str, request: Request) -> Response:
-    desk, fields = desk_of(request), await form(request)
+    service, fields = runs_of(request), await form(request)
     try:
-        inputs = _inputs(fields, (await desk.plan(rule_id, fresh=True)).defaults)
-        body = web.checked(Generate, {"inputs": inputs, "key": fields.get("key", "").strip() or None})
-        await desk.generate(rule_id, body, fields.get("request_id"))
+        _, plan = await service.runtime.rules.current(rule_id, fresh=True)
+        inputs = _inputs(fields, plan.defaults)
+        body = checked(Generate, {"inputs": inputs, "key": fields.get("key", "").strip() or None})
+        await service.generate(rule_id, body, fields.get("request_id"))
     except Unavailable:
         raise
     except Problem as problem:
@@ -115,7 +119,7 @@ async def generate_now(rule_id: str, request: Request) -> Response:
     return redirect(f"/ui/rules/{rule_id}", key=body.key)
 
 
-def _inputs(fields: rule_form.Fields, defaults: Row) -> Row:
+def _inputs(fields: rule_form.Fields, defaults: rule_form.Json) -> rule_form.Json:
     """Only what differs from the defaults. A field whose default is text stays text."""
     inputs = {}
     for field, text in fields.items():
@@ -136,20 +140,20 @@ async def _rule(
     errors: rule_form.Fields | None = None,
     status: int = 200,
 ) -> Response:
-    desk = desk_of(request)
-    (rule,) = await rulebook.show(desk.runtime, [await desk.database.read(rules.get, rule_id)])
-    row = await desk.latest(rule_id, fields.get("key", "").strip())
-    run = row and shown_run(request, row)
-    last_inputs = run["inputs"] if run and len(row["inputs"]) < 20_000 else {}  # type: ignore[index]
-    recent, _ = await desk.database.report(runs.page, runs.RunFilter(rule=rule_id), 8, None)
-    headroom = await reports.cap_headroom(desk.runtime, rule_id, None)
+    service = runs_of(request)
+    (rule,) = await service.runtime.rules.show([await service.database.read(stored.get, rule_id)])
+    row = await service.latest(rule_id, fields.get("key", "").strip())
+    run = await shown_run(request, row) if row else None
+    last_inputs = run["inputs"] if run else {}
+    recent, _ = await service.database.report(reading.page, RunFilter(rule=rule_id), 8, None)
+    headroom = await reports.cap_headroom(service.runtime, rule_id, None)
     return page(
         request,
         "rule",
         status,
         rule=rule,
         run=run,
-        runs=[shown_run(request, row) for row in recent],
+        runs=await shown_runs(request, recent),
         headroom={(item.step, f"{item.provider}/{item.model}"): item for item in headroom},
         fields={f"inputs.{name}": _as_typed(value) for name, value in (rule["inputs"] | last_inputs).items()}
         | fields,

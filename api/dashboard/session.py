@@ -7,7 +7,7 @@ from fastapi import APIRouter, Depends, Request, Response
 from fullstop.common import clock, signing
 from fullstop.errors import Problem
 
-from ..desk import desk_of
+from ..state import api_key, runtime_of
 from .pages import form, page, redirect
 
 router = APIRouter()
@@ -29,7 +29,7 @@ def _refuse_cross_site(request: Request) -> None:
 
 
 async def require(request: Request) -> None:
-    key, cookie = desk_of(request).api_key, request.cookies.get(_COOKIE, "")
+    key, cookie = api_key(runtime_of(request)), request.cookies.get(_COOKIE, "")
     if not signing.verify(key, "session", cookie):
         raise Problem(401, "unauthorized", "Sign in.")
     request.state.csrf = signing.sign(key, f"csrf:{cookie}", 0)
@@ -41,7 +41,7 @@ async def require(request: Request) -> None:
 
 @router.get("/ui/sign-in")
 async def sign_in_page(request: Request, token: str = "") -> Response:
-    if signing.verify(desk_of(request).api_key, signing.SIGN_IN, token):
+    if signing.verify(api_key(runtime_of(request)), signing.SIGN_IN, token):
         return _signed_in(request)
     return page(request, "sign_in", error="That link has expired. Enter the API key." if token else None)
 
@@ -49,13 +49,15 @@ async def sign_in_page(request: Request, token: str = "") -> Response:
 @router.post("/ui/sign-in")
 async def sign_in(request: Request) -> Response:
     _refuse_cross_site(request)
-    if _same((await form(request)).get("key", "").strip(), desk_of(request).api_key):
+    if _same((await form(request)).get("key", "").strip(), api_key(runtime_of(request))):
         return _signed_in(request)
     return page(request, "sign_in", 401, error="That is not this server's API key.")
 
 
 def _signed_in(request: Request) -> Response:
-    token = signing.sign(desk_of(request).api_key, "session", clock.now() // clock.SECOND + _SESSION_SECONDS)
+    token = signing.sign(
+        api_key(runtime_of(request)), "session", clock.now() // clock.SECOND + _SESSION_SECONDS
+    )
     secure = "https" in (request.url.scheme, request.headers.get("x-forwarded-proto"))
     response = redirect("/")
     response.set_cookie(_COOKIE, token, _SESSION_SECONDS, httponly=True, samesite="lax", secure=secure)

@@ -6,8 +6,8 @@ from fullstop.errors import Problem, invalid
 from fullstop.ledger import reports, rollups, usage, views
 
 from .. import web
-from ..desk import desk_of
 from ..routes.usage import download, streamed
+from ..state import runtime_of
 from .pages import page
 from .rule_form import errors_by_field
 
@@ -47,7 +47,7 @@ def _query(fields: dict[str, str]) -> rollups.RollupQuery:
 
 @router.get("/usage")
 async def usage_page(request: Request) -> Response:
-    runtime, fields = desk_of(request).runtime, _fields(request)
+    runtime, fields = runtime_of(request), _fields(request)
     try:
         query = _query(fields)
     except Problem as problem:
@@ -63,11 +63,11 @@ async def usage_page(request: Request) -> Response:
 @router.get("/rollups.csv")
 async def rollups_csv(request: Request) -> Response:
     query = _query(_fields(request))
-    text = reports.rollup_csv(await reports.rollup(desk_of(request).runtime, query))
+    text = reports.rollup_csv(await reports.rollup(runtime_of(request), query))
     return Response(_BOM + text, headers=download("rollups"))
 
 
 @router.get("/calls.csv")
 async def calls_csv(request: Request) -> Response:
     wanted = _query(_fields(request)).wanted
-    return await streamed("calls", reports.calls_csv(desk_of(request).runtime, wanted, None, None), _BOM)
+    return await streamed("calls", reports.calls_csv(runtime_of(request), wanted, None, None), _BOM)

@@ -2,30 +2,32 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 
-from fullstop import views
 from fullstop.client import results
 from fullstop.common import clock
+from fullstop.common.documents import checked
+from fullstop.errors import invalid
 from fullstop.rules.schema import Generate
-from fullstop.store import runs
-from fullstop.store.admit import Admitted
-from fullstop.store.unit_of_work import LIVE
+from fullstop.runs import many, reading
+from fullstop.runs.admit import Admitted
+from fullstop.runs.reading import RunFilter
+from fullstop.store.tables.runs import RunStatus
 
 from .. import web
-from ..desk import desk_of
 from ..openapi import takes
+from ..state import run_view, runs_of
 
 router = APIRouter(tags=["runs"])
+DryRun = Annotated[bool, Query(description="Only count the runs.")]
 
 
 @router.get("/rules/{rule_id}/status", response_model=results.Status, openapi_extra=takes(None, "key"))
 async def status(rule_id: str, request: Request) -> Response:
     """The marker, with the live or latest run."""
-    desk = desk_of(request)
-    run = await desk.latest(rule_id, request.query_params.get("key"))
-    generating_at = clock.rfc3339(run["created_at"]) if run and run["status"] in LIVE else None
-    shown = run and views.run(run, desk.links(request))
+    record = await runs_of(request).latest(rule_id, request.query_params.get("key"))
+    generating_at = clock.rfc3339(record.run.created_at) if record and record.is_live else None
+    shown = await run_view(request, record) if record else None
     return web.answer({"rule_id": rule_id, "generating_at": generating_at, "run": shown})
 
 
@@ -37,47 +39,82 @@ async def status(rule_id: str, request: Request) -> Response:
 )
 async def generate(rule_id: str, request: Request) -> Response:
     """Start a run, or join the live one."""
-    body = web.checked(Generate, await web.read_json(request))
-    return await _accepted(
-        request, await desk_of(request).generate(rule_id, body, web.idempotency_key(request))
+    # The body is given no name, so that its inputs are not held while the answer waits for the run.
+    admitted = await runs_of(request).generate(
+        rule_id, checked(Generate, await web.read_json(request)), web.idempotency_key(request)
     )
+    return await _accepted(request, admitted)
 
 
 @router.get("/runs/{run_id}", response_model=results.Run, openapi_extra=takes(None, "Prefer"))
 async def get_run(run_id: str, request: Request) -> Response:
-    desk = desk_of(request)
-    run = await desk.until_ended(await desk.run(run_id), web.wait_seconds(request))
-    return web.answer(views.run(run, desk.links(request)))
+    runs = runs_of(request)
+    record = await runs.until_ended(await runs.get(run_id), web.wait_seconds(request))
+    return web.answer(await run_view(request, record))
 
 
-@router.get("/runs", response_model=results.Page[results.Run])
-async def list_runs(
+async def _filters(
     request: Request,
     rule: str | None = None,
-    status: results.RunStatus | None = None,
+    status: RunStatus | None = None,
     key: str | None = None,
     batch: str | None = None,
     since: web.Moment = None,
     ids: Annotated[str | None, Query(description="Run ids, separated by commas.")] = None,
-    limit: web.Limit = 100,
-    cursor: str | None = None,
+) -> RunFilter:
+    only, labels = ids.split(",") if ids else None, web.label_filters(request)
+    return RunFilter(rule or None, status, key, batch or None, web.moment("since", since), only, labels)
+
+
+Filters = Annotated[RunFilter, Depends(_filters)]
+
+
+@router.get("/runs", response_model=results.Page[results.Run])
+async def list_runs(
+    request: Request, wanted: Filters, limit: web.Limit = 100, cursor: str | None = None
 ) -> Response:
     """`label.NAME=value` filters too."""
-    desk, labels = desk_of(request), web.label_filters(request)
-    only = ids.split(",") if ids else None
-    wanted = runs.RunFilter(
-        rule or None, status, key, batch or None, web.moment("since", since), only, labels
-    )
-    found, cursor = await desk.database.report(runs.page, wanted, limit, cursor or None)
-    links = desk.links(request)
-    return web.answer({"items": [views.run(run, links) for run in found], "next": cursor})
+    found, cursor = await runs_of(request).database.report(reading.page, wanted, limit, cursor or None)
+    return web.answer({"items": [await run_view(request, record) for record in found], "next": cursor})
+
+
+@router.post("/runs/cancel", response_model=results.Tally)
+async def cancel_runs(request: Request, wanted: Filters, dry_run: DryRun = False) -> Response:
+    """Cancel every live run that matches the filters of `GET /runs`."""
+    await _check_filters(request, wanted)
+    return _tally(await many.cancel_matching(runs_of(request), wanted, dry_run), 200)
+
+
+@router.post("/runs/resume", status_code=202, response_model=results.Tally)
+async def resume_runs(request: Request, wanted: Filters, dry_run: DryRun = False) -> Response:
+    """Resume every failed or cancelled run that matches the filters of `GET /runs`, and was not resumed before."""
+    await _check_filters(request, wanted)
+    return _tally(await many.resume_matching(runs_of(request), wanted, dry_run), 202)
+
+
+async def _check_filters(request: Request, wanted: RunFilter) -> None:
+    """A filter that is misspelt, empty or in the wrong place would otherwise widen the action to every run."""
+    if await web.read_json(request):
+        raise invalid("body", "the filters go in the query, as for GET /runs")
+    known = (*_filters.__annotations__, "dry_run")
+    for name, value in request.query_params.multi_items():
+        if not (name in known or name.startswith("label.")) or name in ("request", "return"):
+            raise invalid(name[:80], "is not a filter of GET /runs")
+        if len(request.query_params.getlist(name)) > 1 or not (value or name == "key"):
+            raise invalid(name[:80], "give it once, with a value")
+    if wanted == RunFilter():
+        raise invalid("query", "give at least one filter, such as rule, status or since")
+
+
+def _tally(tally: many.Tally, status: int) -> Response:
+    refusal = tally.first_refusal and tally.first_refusal.document()
+    return web.answer({"matched": tally.matched, "done": tally.done, "first_refusal": refusal}, status)
 
 
 @router.post("/runs/{run_id}/cancel", response_model=results.Run)
 async def cancel_run(run_id: str, request: Request) -> Response:
     """A run that has ended is returned as it is."""
-    desk = desk_of(request)
-    return web.answer(views.run(await desk.cancel(run_id), desk.links(request)))
+    return web.answer(await run_view(request, await runs_of(request).cancel(run_id)))
 
 
 @router.post(
@@ -85,12 +122,12 @@ async def cancel_run(run_id: str, request: Request) -> Response:
 )
 async def resume_run(run_id: str, request: Request) -> Response:
     """Start a run that keeps the steps already paid for. A second resume gets that same run."""
-    return await _accepted(request, await desk_of(request).resume(run_id))
+    return await _accepted(request, await runs_of(request).resume(run_id))
 
 
 async def _accepted(request: Request, admitted: Admitted) -> Response:
-    desk, run = desk_of(request), admitted.run
+    record = admitted.record
     if seconds := web.wait_seconds(request):
-        run = await desk.until_ended(run, seconds)
-    shown = views.run(run, desk.links(request)) | {"created": admitted.created}
-    return web.answer(shown, 202, {"location": f"/runs/{run['id']}"})
+        record = await runs_of(request).until_ended(record, seconds)
+    shown = await run_view(request, record) | {"created": admitted.created}
+    return web.answer(shown, 202, {"location": f"/runs/{record.run.id}"})

@@ -12,7 +12,7 @@ from fullstop.errors import invalid
 from fullstop.ledger import reports, rollups, usage, views
 
 from .. import web
-from ..desk import desk_of
+from ..state import runtime_of
 
 router = APIRouter(prefix="/usage", tags=["usage"])
 Format = Literal["json", "csv"]
@@ -69,7 +69,7 @@ async def list_calls(
     format: Format = "json",
 ) -> Response:
     """Usage rows. `label.NAME=value` filters too."""
-    runtime = desk_of(request).runtime
+    runtime = runtime_of(request)
     if format == "csv":
         return await streamed("calls", reports.calls_csv(runtime, wanted, limit, cursor or None))
     rows, cursor = await runtime.database.report(usage.page, wanted, limit or 100, cursor or None)
@@ -90,7 +90,7 @@ async def get_rollups(
     query = rollups.RollupQuery(
         rollups.names_in(",".join(request.query_params.getlist("by") or [by])), wanted, tz
     )
-    found = await reports.rollup(desk_of(request).runtime, query)
+    found = await reports.rollup(runtime_of(request), query)
     if format == "csv":
         return Response(reports.rollup_csv(found), headers=download("rollups"))
     return web.answer(views.rollup(found))
@@ -99,11 +99,11 @@ async def get_rollups(
 @router.get("/headroom", response_model=results.Page[results.Headroom])
 async def get_headroom(request: Request, rule: str | None = None, since: web.Moment = None) -> Response:
     """Each arm's answers against the cap it has now, worst first. It looks back 7 days unless told otherwise."""
-    items = await reports.cap_headroom(desk_of(request).runtime, rule or None, web.moment("since", since))
+    items = await reports.cap_headroom(runtime_of(request), rule or None, web.moment("since", since))
     return web.answer({"items": items, "next": None})
 
 
 @router.get("/ranking", response_model=results.Page[results.Ranking])
 async def get_ranking(request: Request, wanted: Filters) -> Response:
     """Each step's models, best first."""
-    return web.answer({"items": await reports.model_ranking(desk_of(request).runtime, wanted), "next": None})
+    return web.answer({"items": await reports.model_ranking(runtime_of(request), wanted), "next": None})

@@ -8,9 +8,11 @@ import httpx
 
 from fullstop.errors import ConfigError
 from fullstop.providers.presets import Provider
+from fullstop.rules import stored
+from fullstop.runs import overview
 from fullstop.runtime import Runtime
 from fullstop.settings import load_settings
-from fullstop.store import overview, schema
+from fullstop.store import schema
 from fullstop.store.database import Unavailable
 
 # Free routes that turn away a bad key. OpenRouter's model list needs none.
@@ -50,17 +52,15 @@ async def _examine(runtime: Runtime) -> AsyncIterator[Finding]:
     if behind:
         return
     now = await runtime.database.read(overview.activity)
-    workers = f"{now['workers']} live, with room for {now['concurrency']} jobs; {now['queued']} runs queued"
+    workers = f"{now.workers} live, with room for {now.concurrency} jobs; {now.queued} runs queued"
     yield Finding(
         "workers",
-        now["workers"] > 0,
-        workers if now["workers"] else "none; start `fullstop worker` or `serve`",
+        now.workers > 0,
+        workers if now.workers else "none; start `fullstop worker` or `serve`",
     )
-    versions = await runtime.database.report(
-        lambda tx: tx.text_rows("SELECT id, version FROM rules WHERE NOT deleted")
-    )
-    plans = await runtime.plans(rule["version"] for rule in versions)
-    if broken := [rule["id"] for rule in versions if rule["version"] not in plans]:
+    versions = await runtime.database.report(stored.versions)
+    plans = await runtime.rules.plans(versions.values())
+    if broken := [rule_id for rule_id, version in versions.items() if version not in plans]:
         yield Finding(
             "rules", False, f"these name a provider that is not set up here: {', '.join(broken[:10])}"
         )

@@ -1,14 +1,11 @@
 """The commands that work on the database itself: doctor and prune."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from fullstop.cli.output import Json, Labels, pairs, say, show_json
 from fullstop.errors import ConfigError
-
-if TYPE_CHECKING:
-    from fullstop.runtime import Runtime
 
 
 def doctor(as_json: Json = False) -> None:
@@ -36,8 +33,8 @@ def prune(
     from fullstop import process
     from fullstop.common import clock
     from fullstop.rules.schema import LABEL_NAME
+    from fullstop.runs.prune import prune as prune_runs
     from fullstop.settings import load_settings
-    from fullstop.store import prune as store
 
     wanted = pairs("--label", labels)
     if not older_than and not wanted:
@@ -54,15 +51,7 @@ def prune(
     except ValueError as error:
         raise ConfigError(f"--older-than {error}.") from None
 
-    async def work(runtime: "Runtime") -> int:
-        count, cursor = 0, None
-        while True:
-            ids, cursor = await runtime.database.report(store.find, before, wanted, cursor)
-            count += len(ids)
-            if not dry_run:
-                await runtime.database.write(store.prune, ids)
-            if cursor is None:
-                return count
-
-    count = process.run(process.once(load_settings(), work))
+    count = process.run(
+        process.once(load_settings(), lambda runtime: prune_runs(runtime, before, wanted, dry_run))
+    )
     say(f"{'Would prune' if dry_run else 'Pruned'} {count:,} runs. Their usage rows stay.")

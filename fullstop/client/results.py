@@ -50,6 +50,21 @@ class RunError:
 
 
 @dataclass
+class Waiting:
+    reason: Literal["rate_limit", "budget", "provider_down", "economy", "earlier_run"]
+    message: str
+
+
+@dataclass
+class Tally:
+    """Of an action on all the runs that match a filter."""
+
+    matched: int
+    done: int
+    first_refusal: ProblemDocument | None
+
+
+@dataclass
 class Run:
     id: str
     rule_id: str
@@ -62,7 +77,9 @@ class Run:
     resumed_from: str | None
     resumed_as: str | None
     status: RunStatus
+    waiting: Waiting | None
     inputs: dict[str, Any]
+    inputs_url: str | None
     created_at: datetime
     started_at: datetime | None
     finished_at: datetime | None

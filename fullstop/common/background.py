@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
-from fullstop.store.database import Unavailable
+from fullstop.errors import Problem
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +26,10 @@ async def attempt(duty: Callable[[], Awaitable[object]]) -> None:
     """A duty that fails is logged and left for its next turn."""
     try:
         await duty()
-    except Unavailable:
-        pass
-    except Exception:
-        log.exception("duty_failed")
+    except Exception as error:
+        is_outage = isinstance(error, Problem) and error.status == 503
+        if not is_outage:
+            log.exception("duty_failed")
 
 
 async def every(seconds: float, duty: Callable[[], Awaitable[object]]) -> None:

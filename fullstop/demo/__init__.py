@@ -16,11 +16,8 @@ from fullstop.common.files import read_document
 from fullstop.demo import history
 from fullstop.demo.provider import simulated_provider
 from fullstop.providers.presets import Price, Provider
-from fullstop.rules.plan import Plan
-from fullstop.rules.schema import Rule
 from fullstop.runtime import Runtime
 from fullstop.settings import load_settings
-from fullstop.store import rules
 
 _PRICES = {
     "demo/writer": Price(input=Decimal(3), output=Decimal(15)),
@@ -57,12 +54,11 @@ async def run_demo(host: str, port: int | None, once: bool) -> None:
 
 
 async def _prepare(runtime: Runtime) -> None:
-    plans = {}
+    rules = []
     for rule_id, document in read_document(Path(__file__).parent / "rules.yaml")["rules"].items():
-        rule = Rule.model_validate(document)
-        plans[rule_id] = Plan(rule_id, rule, runtime.settings)
-        await runtime.database.write(rules.put, rule, plans[rule_id], clock.new_id())
-    await runtime.database.write(history.write, plans)
+        await runtime.rules.put(rule_id, document)
+        rules.append(await runtime.rules.current(rule_id))
+    await runtime.database.write(history.write, rules)
 
 
 async def _tour(url: str, api_key: str) -> None:

@@ -1,14 +1,18 @@
-"""Sample history for the demo, labelled `source=sample`. It goes through the books like any other."""
+"""Sample history for the demo, labelled `source=sample`. It goes through the unit of work like any other."""
 
 import random
-from collections.abc import Mapping
+
+from sqlmodel import select
 
 from fullstop.common import clock, jsontext
 from fullstop.providers.prices import Usage
-from fullstop.rules.plan import Plan
-from fullstop.store import days
-from fullstop.store.admit import Request, new_run
-from fullstop.store.text_sql import Row
+from fullstop.rules.plan import Plan, StepPlan
+from fullstop.runs.admit import new_run
+from fullstop.runs.request import RunRequest
+from fullstop.store import counters
+from fullstop.store.tables.ledger import Call, Outcome
+from fullstop.store.tables.rules import RuleLimits
+from fullstop.store.tables.runs import CapPlace, Run, Runs, RunStatus, Step, StepState
 from fullstop.store.tx import Tx
 from fullstop.store.unit_of_work import UnitOfWork
 
@@ -22,17 +26,19 @@ _SHAPES = {
 _NOTE = "Sample history: this call was never made."
 
 
-def write(tx: Tx, plans: Mapping[str, Plan]) -> None:
-    if tx.text_value("SELECT min(id) FROM runs"):
+def write(tx: Tx, rules: list[tuple[RuleLimits, Plan]]) -> None:
+    if tx.column(select(Runs.id).limit(1)):
         return
     dice, work, now = random.Random(7), UnitOfWork(tx), clock.now()
     for days_ago in range(_DAYS):
         midnight = now - now % clock.DAY - days_ago * clock.DAY
         busy = dice.uniform(0.7, 1.15) * (1 - days_ago / 28)
-        for rule_id, (runs, _, _) in _SHAPES.items():
-            for _ in range(round(runs * busy * (1.8 if rule_id == "tight-cap" and days_ago < 3 else 1))):
+        for rule, plan in rules:
+            usual = _SHAPES[rule.id][0] if rule.id in _SHAPES else 0
+            surge = 1.8 if rule.id == "tight-cap" and days_ago < 3 else 1
+            for _ in range(round(usual * busy * surge)):
                 if (moment := midnight + dice.randrange(clock.DAY)) < now - 60 * clock.SECOND:
-                    _run(work, dice, plans[rule_id], moment)
+                    _add_run(work, dice, rule, plan, moment)
     work.close()
 
 
@@ -40,64 +46,59 @@ def _id(dice: random.Random, moment: int) -> str:
     return clock.first_id_at(moment) + dice.randbytes(6).hex()
 
 
-def _run(work: UnitOfWork, dice: random.Random, plan: Plan, moment: int) -> None:
+def _add_run(work: UnitOfWork, dice: random.Random, rule: RuleLimits, plan: Plan, moment: int) -> None:
     labels = {"source": "sample", "customer": dice.choice(["acme", "acme", "globex", "initech"])}
-    request = Request(plan, {}, f"sku-{dice.randrange(1000, 9999)}", labels, run_id=_id(dice, moment))
-    zone = "Asia/Bangkok" if plan.rule_id == "daily-post" else "UTC"
-    run = new_run(request, days.rule_day(plan.rule_id, zone, moment))
-    outputs, error = {}, None
-    for step in plan.steps:
-        call = _call(dice, run, plan, step.name, moment := moment + clock.SECOND)
+    request = RunRequest(rule, plan, f"sku-{dice.randrange(1000, 9999)}", labels, run_id=_id(dice, moment))
+    run = new_run(request, counters.rule_day(rule.id, rule.timezone, moment))
+    run.status, run.cap_place, run.started_at = RunStatus.SUCCEEDED, CapPlace.TAKEN, moment
+    for position, step in enumerate(plan.steps):
+        moment += clock.SECOND
+        call = _call(dice, run, step, moment)
         work.open_call(call)
-        run["cost"] += call["cost"]
-        run["billed_calls"] += 1
-        if call["outcome"] != "ok":
-            error = jsontext.dumps({"code": call["outcome"], "step": step.name, "message": _NOTE})
+        run.cost += call.cost or 0
+        run.billed_calls += 1
+        if call.outcome is not Outcome.OK:
+            run.status = RunStatus.FAILED
+            run.error = jsontext.dumps({"code": call.outcome, "step": step.name, "message": _NOTE})
             break
-        outputs[step.name] = _NOTE
-    ending = {
-        "status": "failed" if error else "succeeded",
-        "error": error,
-        "outputs": jsontext.dumps(outputs),
-    }
-    work.add_run(run | ending | {"started_at": run["created_at"], "finished_at": moment})
+        output = jsontext.dumps(_NOTE)
+        work.save_step(
+            Step(run_id=run.id, name=step.name, position=position, state=StepState.SUCCEEDED, output=output)
+        )
+    run.finished_at = moment
+    work.add_run(run, None)
 
 
-def _call(dice: random.Random, run: Row, plan: Plan, step_name: str, moment: int) -> Row:
-    arm = next(step.arms[0] for step in plan.steps if step.name == step_name)
-    _, lengths, chance_empty = _SHAPES[plan.rule_id]
-    cap = arm.cap(2, ())
-    usage = (
-        Usage(dice.randrange(400, 900), dice.randint(*lengths), 0, 380 * (arm.name == "thinker"))
-        if cap
-        else Usage()
+def _call(dice: random.Random, run: Run, step: StepPlan, moment: int) -> Call:
+    arm = step.arms[0]
+    _, lengths, chance_empty = _SHAPES[run.rule_id]
+    cap, usage, outcome = arm.cap(2, ()), Usage(), Outcome.OK
+    if cap:
+        usage = Usage(dice.randrange(400, 900), dice.randint(*lengths), 0, 380 * (arm.name == "thinker"))
+        if usage.output_tokens == cap:
+            outcome = Outcome.TRUNCATED
+        elif dice.random() < chance_empty:
+            outcome = Outcome.EMPTY
+    return Call(
+        id=_id(dice, moment),
+        run_id=run.id,
+        rule_id=run.rule_id,
+        key=run.key,
+        labels=run.labels,
+        step=step.name,
+        outcome=outcome,
+        provider=arm.provider.name,
+        model=arm.name,
+        finish_reason="length" if outcome is Outcome.TRUNCATED else "stop",
+        max_tokens=cap,
+        items=2,
+        input_tokens=usage.input_tokens,
+        output_tokens=usage.output_tokens,
+        reasoning_tokens=usage.reasoning_tokens,
+        cost=arm.tariff.cost([usage], arm.images_asked),
+        latency_ms=dice.randrange(4000, 19_000),
+        day=run.day,
+        settled=True,
+        created_at=moment,
+        message=None if outcome is Outcome.OK else _NOTE,
     )
-    outcome = (
-        "ok"
-        if not cap
-        else "truncated"
-        if usage.output_tokens == cap
-        else "empty"
-        if dice.random() < chance_empty
-        else "ok"
-    )
-    return {
-        "id": _id(dice, moment),
-        "run_id": run["id"],
-        **{name: run[name] for name in ("rule_id", "key", "labels", "day")},
-        **{name: getattr(usage, name) for name in ("input_tokens", "output_tokens", "reasoning_tokens")},
-        "step": step_name,
-        "outcome": outcome,
-        "provider": arm.provider.name,
-        "model": arm.name,
-        "finish_reason": "length" if outcome == "truncated" else "stop",
-        "max_tokens": cap,
-        "items": 2,
-        "cost": arm.tariff.cost([usage], arm.images_asked),
-        "reserved": 0,
-        "latency_ms": dice.randrange(4000, 19_000),
-        "gated": False,
-        "settled": True,
-        "created_at": moment,
-        "message": None if outcome == "ok" else _NOTE,
-    }

@@ -43,10 +43,10 @@ async def calls_csv(
 
 async def cap_headroom(runtime: Runtime, rule: str | None, since: int | None) -> list[headroom.Headroom]:
     await fold_all(runtime.database)
-    await runtime.learn_reasoners()
+    await runtime.rules.learn_reasoners()
     since = clock.now() - HEADROOM_DAYS * clock.DAY if since is None else since
     peaks = await runtime.database.report(headroom.peaks, rule, since)
-    return headroom.judge(peaks, await runtime.plans(peaks), runtime.reasoners)
+    return headroom.judge(peaks, await runtime.rules.plans(peaks), runtime.rules.reasoners)
 
 
 async def model_ranking(runtime: Runtime, wanted: usage.CallFilter) -> list[ranking.Ranking]:

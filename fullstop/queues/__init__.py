@@ -1,9 +1,9 @@
 """The queue only carries the work: a job names a marker, and SQL says whether there is anything to do."""
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 
 def job_id(rule_id: str, key: str | None, probe: bool = False) -> str:
@@ -15,6 +15,12 @@ def job_id(rule_id: str, key: str | None, probe: bool = False) -> str:
     return "keyed-" + hashlib.sha256(f"{rule_id}:{key}".encode()).hexdigest()[:32]
 
 
+class _NamesAJob(Protocol):
+    job_id: str
+    rule_id: str
+    key: str
+
+
 @dataclass(slots=True)
 class Job:
     id: str
@@ -23,8 +29,8 @@ class Job:
     enqueued_at: int
 
     @classmethod
-    def of(cls, row: Mapping[str, Any], enqueued_at: int) -> "Job":
-        return cls(row["job_id"], row["rule_id"], row["key"], enqueued_at)
+    def of(cls, row: _NamesAJob, enqueued_at: int) -> "Job":
+        return cls(row.job_id, row.rule_id, row.key, enqueued_at)
 
 
 @dataclass(slots=True)
@@ -33,7 +39,7 @@ class TakenJob:
 
     job_id: str
     token: str
-    run_id: str | None = None
+    run_id: str | None = None  # Set if the job ended its run.
     error: BaseException | None = None
 
 
@@ -46,6 +52,9 @@ class Queue(Protocol):
 
     async def take(self, count: int) -> list[TakenJob]:
         """Up to `count` jobs, waiting a moment if there is none."""
+
+    async def take_these(self, job_ids: list[str]) -> list[TakenJob]:
+        """Take jobs out of turn. Their entries stay in the queue, and find nothing to claim when they come up."""
 
     def finish(self, taken: TakenJob) -> None:
         """Record a job's end, and tell the listeners of its run."""

@@ -32,6 +32,9 @@ class LocalQueue:
             await self._arrived.wait()
         return [TakenJob(self._jobs.popleft().id, clock.new_id()) for _ in range(min(count, len(self._jobs)))]
 
+    async def take_these(self, job_ids: list[str]) -> list[TakenJob]:
+        return [TakenJob(job_id, clock.new_id()) for job_id in job_ids]
+
     def finish(self, job: TakenJob) -> None:
         if self._on_end and job.run_id:
             self._on_end(job.run_id)

@@ -55,9 +55,9 @@ end
 """
 _TAKE = f"""{_PRELUDE}
 local taken = {{}}
-for i, id in ipairs(redis.call('LPOP', queue, given.count) or {{}}) do
+for i, id in ipairs(given.ids or redis.call('LPOP', queue, given.count) or {{}}) do
   local token, status = given.token .. i, redis.call('HGET', job_prefix .. id, 'status')
-  if status and status ~= 'started' then
+  if status == 'queued' then
     redis.call('HSET', job_prefix .. id, 'status', 'started', 'token', token, 'worker_name', given.worker,
       'started_at', given.at, 'last_heartbeat', given.at)
     redis.call('ZADD', started, given.expires, id .. ':' .. token)
@@ -172,24 +172,36 @@ class RedisQueue:
                 # Several, since an id that was enqueued twice carries its later time.
                 for job_id in await self._redis.lrange(self._queue.key, 0, 9):
                     pipeline.hget(rq.job.Job.key_for(_text(job_id)), "enqueued_at")
-                times = [rq.utils.utcparse(_text(found)) for found in await pipeline.execute() if found]
+                found = await pipeline.execute()
         except _TROUBLE as error:
             self._note(error)
             return None
         self._down_since = None
-        return clock.from_datetime(min(times)) if times else clock.now()
+        times = [clock.from_datetime(rq.utils.utcparse(_text(text))) for text in found if text]
+        # Entries of jobs that were taken out of turn have no record, and say nothing of what is behind them.
+        return min(times, default=None if found else clock.now())
 
     async def take(self, count: int) -> list[TakenJob]:
-        given = {"count": count, "token": clock.new_id(), "worker": self._name} | _times(_STARTED_TTL)
         try:
-            executions = (await self._script(_TAKE, given)).decode().split()
-            if not executions:
+            if not (jobs := await self._take({"count": count})):
                 # Moving the head to the head takes nothing, and blocks until there is one.
                 await self._redis.blmove(self._queue.key, self._queue.key, 5, "LEFT", "LEFT")
         except _TROUBLE as error:
             self._note(error)
             await asyncio.sleep(0.5)
             return []
+        return jobs
+
+    async def take_these(self, job_ids: list[str]) -> list[TakenJob]:
+        try:
+            return await self._take({"ids": job_ids})
+        except _TROUBLE as error:
+            self._note(error)
+            return []
+
+    async def _take(self, wanted: dict[str, Any]) -> list[TakenJob]:
+        given = wanted | {"token": clock.new_id(), "worker": self._name} | _times(_STARTED_TTL)
+        executions = (await self._script(_TAKE, given)).decode().split()
         self._executions.update(executions)
         return [TakenJob(*execution.rsplit(":", 1)) for execution in executions]
 
@@ -249,7 +261,8 @@ class RedisQueue:
                 await asyncio.sleep(1)
 
     async def is_up(self) -> bool:
-        return await self.oldest() is not None
+        await self.oldest()
+        return self._down_since is None
 
     async def close(self) -> None:
         with suppress(*_TROUBLE):

@@ -1,39 +1,94 @@
-"""A batch's brake: it starts narrow, widens with each success, and pauses when going on would waste money."""
+"""A batch's totals and its brake: it starts narrow, widens with each success, and pauses before it wastes money."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
-from fullstop.store.text_sql import Row
+from fullstop.errors import RunInterruptedError
+from fullstop.store.tables.runs import Batch, Run, RunStatus
 from fullstop.store.tx import Tx
 
 FIRST_WIDTH = 4
-RELEASED: Row = {"paused": None, "recent": "", "width": FIRST_WIDTH}
 _FEWEST_JUDGED = 16
 _MOST_JUDGED = 50
+Error = Mapping[str, Any]
 
 
-def apply(tx: Tx, totals: Mapping[str, Counter[str]], ended: list[Row]) -> None:
-    batches = tx.text_fetch("batches", totals, lock=True)
-    for batch_id, batch in batches.items():
-        for name, change in totals[batch_id].items():
-            batch[name] += change
-    for run in ended:
-        if run["batch_id"] in batches and run["status"] != "cancelled":
-            _judge(batches[run["batch_id"]], run["error"])
-    tx.text_update("batches", batches.values())
+@dataclass
+class _Change:
+    runs: Counter[RunStatus] = field(default_factory=Counter)
+    cost: int = 0
+    unpriced_calls: int = 0
+    ends: list[Error | None] = field(default_factory=list)
+    pause_reason: str | None = None
 
 
-def _judge(batch: Row, error: Row | None) -> None:
-    if error and error["code"] == "interrupted":
-        return  # A lost worker says nothing about the rule.
-    recent = batch["recent"] = (batch["recent"] + ("-" if error else "+"))[-_MOST_JUDGED:]
-    batch["width"] = max(batch["width"] + (-1 if error else 1), FIRST_WIDTH)
-    if error is None or batch["paused"]:
+class BatchChanges:
+    def __init__(self) -> None:
+        self._changes: dict[str, _Change] = defaultdict(_Change)
+
+    def count_run(self, run: Run, sign: int) -> None:
+        if run.batch_id:
+            change = self._changes[run.batch_id]
+            change.cost += sign * run.cost
+            change.unpriced_calls += sign * run.unpriced_calls
+            # A resumed run's place in its batch goes to its successor.
+            if not run.resumed_as:
+                change.runs[run.status] += sign
+
+    def count_end(self, run: Run, error: Error | None) -> None:
+        # A cancel or a lost worker says nothing about the rule.
+        interrupted = error is not None and error["code"] == RunInterruptedError.code
+        if run.batch_id and run.status is not RunStatus.CANCELLED and not interrupted:
+            self._changes[run.batch_id].ends.append(error)
+
+    def pause(self, batch_id: str, reason: str) -> None:
+        self._changes[batch_id].pause_reason = reason
+
+    def write(self, tx: Tx) -> None:
+        changes = {batch_id: change for batch_id, change in self._changes.items() if _matters(change)}
+        batches = tx.fetch(Batch, changes, lock=True)
+        for batch in batches.values():
+            _apply(batch, changes[batch.id])
+        tx.update(batches.values())
+
+
+def _matters(change: _Change) -> bool:
+    return any((*change.runs.values(), change.cost, change.unpriced_calls, change.ends, change.pause_reason))
+
+
+def _apply(batch: Batch, change: _Change) -> None:
+    batch.queued += change.runs[RunStatus.QUEUED]
+    batch.running += change.runs[RunStatus.RUNNING]
+    batch.succeeded += change.runs[RunStatus.SUCCEEDED]
+    batch.failed += change.runs[RunStatus.FAILED]
+    batch.cancelled += change.runs[RunStatus.CANCELLED]
+    batch.cost += change.cost
+    batch.unpriced_calls += change.unpriced_calls
+    for error in change.ends:
+        _judge(batch, error)
+    if change.pause_reason:
+        _pause(batch, change.pause_reason)
+
+
+def _judge(batch: Batch, error: Error | None) -> None:
+    batch.recent = (batch.recent + ("-" if error else "+"))[-_MOST_JUDGED:]
+    batch.width = max(batch.width + (-1 if error else 1), FIRST_WIDTH)
+    if error is None:
         return
-    if error["code"] in ("daily_cap", "daily_budget") or error.get("out_of_credit"):
-        batch["paused"] = error["message"]
-    elif len(recent) >= _FEWEST_JUDGED and recent.count("-") * 2 > len(recent):
-        batch["paused"] = (
-            f"{recent.count('-')} of its last {len(recent)} runs failed, the latest as {error['code']}:"
-            f" {error['message']}"
-        )
+    failed, judged = batch.recent.count("-"), len(batch.recent)
+    if error.get("out_of_credit"):
+        _pause(batch, error["message"])
+    elif judged >= _FEWEST_JUDGED and failed * 2 > judged:
+        latest = f"the latest as {error['code']}: {error['message']}"
+        _pause(batch, f"{failed} of its last {judged} runs failed, {latest}")
+
+
+def _pause(batch: Batch, reason: str) -> None:
+    if not batch.paused:
+        batch.paused, batch.pause_reason = True, reason
+
+
+def release(batch: Batch) -> None:
+    batch.paused, batch.pause_reason, batch.recent, batch.width = False, "", "", FIRST_WIDTH

@@ -12,6 +12,7 @@ from sqlalchemy import (
     BindParameter,
     ClauseElement,
     ColumnElement,
+    Select,
     Text,
     any_,
     bindparam,
@@ -130,3 +131,44 @@ DATABASE_NOW: ColumnElement[int] = cast(
     ),
     BigInteger,
 )
+
+
+class _Each(FunctionElement[Any]):
+    inherit_cache = True
+
+
+@compiles(_Each)
+def _compile_each(element: _Each, compiler: SQLCompiler, **options: Any) -> str:
+    name = "json_each" if compiler.dialect.name == "sqlite" else "unnest"
+    return f"{name}({compiler.process(element.clauses, **options)})"
+
+
+def each(parameter: str) -> ColumnElement[str]:
+    """The texts of a list, as a column to select from."""
+    # PostgreSQL names the column after the alias, and SQLite always names it `value`.
+    listed = bindparam(parameter, type_=ARRAY(Text))
+    return _Each(listed).table_valued(column("value", Text), name="value").c.value
+
+
+def distinct_values(text_column: Any, *conditions: Any) -> Select[str]:
+    """The values of an indexed column after the parameter `after`, in order, up to the parameter `limit`.
+
+    It takes one look into the index for each value, however many rows share it.
+    """
+
+    def first_after(value: Any) -> ColumnElement[str]:
+        return select(func.min(text_column)).where(text_column > value, *conditions).scalar_subquery()
+
+    found = select(first_after(bindparam("after", type_=Text)).label("value")).cte(recursive=True)
+    found = found.union_all(select(first_after(found.c.value)).where(found.c.value.is_not(None)))
+    return select(found.c.value).where(found.c.value.is_not(None)).limit(LIMIT)
+
+
+LIMIT = bindparam("limit", type_=BigInteger)
+
+
+def among_results(any_column: Any, query: Select[Any]) -> ColumnElement[bool]:
+    """`IN (query)`, in the form that makes both databases run the query first and then look up its results."""
+    return by_database(
+        postgres=any_column == any_(func.array(query.scalar_subquery())), sqlite=any_column.in_(query)
+    )

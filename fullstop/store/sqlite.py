@@ -33,7 +33,6 @@ class Sqlite:
     def _perform(self, work: Callable[[Tx], T], writes: bool) -> T:
         if not hasattr(self._local, "connection"):
             self._local.connection = self._connect()
-            self._local.connection.row_factory = sqlite3.Row
         with self._local.connection as connection:
             connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
             return work(_SqliteTx(connection))

@@ -12,13 +12,12 @@ from fullstop.store.bulk import Verb, Write
 from fullstop.store.rows import R, shape_of
 from fullstop.store.sql import among, compiled
 from fullstop.store.tables.base import Row
-from fullstop.store.text_sql import TextSql
 
 T = TypeVar("T")
 Columns = TypeVarTuple("Columns")
 
 
-class Tx(TextSql, ABC):
+class Tx(ABC):
     postgres: bool
     # True if an earlier try of this same work may have been committed without an acknowledgement.
     replay = False

@@ -1,121 +1,187 @@
-"""The books: every change to a run or a usage row goes through here, and the totals follow from it.
+"""The unit of work: every change to a run or a usage row goes through here, and the totals follow from it.
 
 A total moves only by the difference between a row as it was locked and as it is written, in the same
 transaction. A replayed write finds no difference, so nothing is counted twice.
 
-Locks are taken in one order: rules, runs, gates, days, batches.
+Locks are taken in one order: rules, runs, arm states, rate limits, counters, batches.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable
 
 from fullstop.common import clock, jsontext
-from fullstop.store import brake, days, deltas
-from fullstop.store.gates import Gates
-from fullstop.store.tables.ledger import Call
-from fullstop.store.text_sql import Row
+from fullstop.store.brake import BatchChanges, Error
+from fullstop.store.counters import CounterChanges
+from fullstop.store.deltas import Deltas
+from fullstop.store.tables.ledger import Call, Calls, Outcome
+from fullstop.store.tables.limits import RateLimit
+from fullstop.store.tables.runs import (
+    Delivery,
+    Marker,
+    MarkerPlace,
+    MarkerState,
+    Run,
+    Runs,
+    RunStatus,
+    Step,
+    Wait,
+)
 from fullstop.store.tx import Tx
 
-LIVE = ("queued", "running")
-_RUN_STATE = (
-    "id, job_id, status, probe, batch_id, resumed_as, webhook, day, claim, cost, unpriced_calls, billed_calls,"
-    " size, started_at"
+_RUN_CHANGES = (
+    *(Runs.status, Runs.in_line, Runs.resumed_as, Runs.day, Runs.cap_place, Runs.claim, Runs.size),
+    *(Runs.cost, Runs.unpriced_calls, Runs.billed_calls, Runs.started_at, Runs.finished_at, Runs.error),
+)
+_CALL_RESULTS = (
+    *(Calls.outcome, Calls.model, Calls.finish_reason, Calls.cost, Calls.latency_ms, Calls.request_id),
+    *(Calls.input_tokens, Calls.cached_tokens, Calls.output_tokens, Calls.reasoning_tokens),
+    *(Calls.settled, Calls.failed_fast, Calls.blocks, Calls.message, Calls.rejected_text),
 )
 
 
 class UnitOfWork:
     def __init__(self, tx: Tx) -> None:
         self.tx = tx
-        self.gates = Gates(tx)
-        self.days = days.Days(tx)
-        self._new_runs: list[Row] = []
-        self._changes: dict[str, Row] = defaultdict(dict)
-        self._opened: list[Row] = []
-        self._settled: list[Row] = []
-        self._ended: list[Row] = []
-        self._deltas = deltas.Deltas()
-        self._batches: dict[str, Counter[str]] = defaultdict(Counter)
+        self.now = clock.now()
+        self.counters = CounterChanges(tx)
+        self.batches = BatchChanges()
+        self._deltas = Deltas()
+        self._counted: dict[str, Run] = {}  # Each run as the totals now count it.
+        self._new_runs: list[Run] = []
+        self._changed_runs: dict[str, Run] = {}
+        self._ended_runs: list[Run] = []
+        self._steps: dict[tuple[str, str], Step] = {}
+        self._new_markers: list[Marker] = []
+        self._moved_markers: dict[str, MarkerPlace] = {}
+        self._waits: dict[str, Wait | None] = {}  # None removes the run's row.
+        self._opened_calls: list[Call] = []
+        self._settled_calls: list[Call] = []
+        self._withdrawn_calls: list[str] = []
+        self._freed_slots: Counter[str] = Counter()
 
-    def lock_runs(self, ids: Iterable[str], more_columns: str = "") -> dict[str, Row]:
-        return self.tx.text_fetch("runs", ids, _RUN_STATE + more_columns, lock=True)
+    def lock_runs(self, ids: Iterable[str]) -> dict[str, Run]:
+        return self.track(self.tx.fetch(Run, ids, lock=True).values())
 
-    def add_run(self, run: Row) -> None:
+    def track(self, runs: Iterable[Run]) -> dict[str, Run]:
+        """Take charge of runs that the caller has locked with a statement of its own."""
+        by_id = {run.id: run for run in runs}
+        self._counted |= {run.id: run.clone() for run in by_id.values()}
+        return by_id
+
+    def add_run(self, run: Run, marker: Marker | None) -> None:
         self._new_runs.append(run)
         self._count_run(run, 1)
+        if marker:
+            self._new_markers.append(marker)
 
-    def change_run(self, run: Row, **changes: Any) -> None:
-        self._count_run(run, -1)
-        run |= changes
+    def save(self, run: Run) -> None:
+        """Call it after changing a locked run."""
+        self._count_run(self._counted[run.id], -1)
         self._count_run(run, 1)
-        self._changes[run["id"]] |= changes
+        self._counted[run.id] = run.clone()
+        self._changed_runs[run.id] = run
 
-    def end_run(self, run: Row, status: str, error: Row | None) -> None:
-        """Result or error, the marker's removal and the webhook all land in this one commit."""
-        self.change_run(run, status=status, error=error and jsontext.dumps(error), finished_at=clock.now())
-        self._ended.append(run | {"error": error})
+    def save_step(self, step: Step) -> None:
+        self._steps[step.run_id, step.name] = step
 
-    def open_call(self, call: Row) -> None:
-        self._opened.append(call)
+    def start_run(self, run: Run, claim: str, worker_id: str) -> None:
+        run.status, run.claim, run.started_at = RunStatus.RUNNING, claim, run.started_at or self.now
+        self.save(run)
+        self._move(run, MarkerState.RUNNING, worker_id)
+
+    def requeue(self, run: Run) -> None:
+        """The caller enqueues its job after the commit. If that is lost, the sweep does."""
+        self._let_go(run, MarkerState.QUEUED)
+
+    def hold(self, run: Run) -> None:
+        """Give the run back to its batch."""
+        self.leave_line(run)
+        self._let_go(run, MarkerState.HELD)
+
+    def put_in_line(self, run: Run, wait: Wait) -> None:
+        run.in_line, self._waits[run.id] = True, wait
+        self._let_go(run, MarkerState.WAITING)
+
+    def leave_line(self, run: Run) -> None:
+        if run.in_line:
+            run.in_line, self._waits[run.id] = False, None
+            self.save(run)
+
+    def end_run(self, run: Run, status: RunStatus, error: Error | None) -> None:
+        """The result or error, the marker's removal and the webhook all land in this one commit."""
+        self.leave_line(run)
+        run.status, run.finished_at = status, self.now
+        run.error = jsontext.dumps(error) if error else None
+        self.save(run)
+        self._ended_runs.append(run)
+        self.batches.count_end(run, error)
+
+    def open_call(self, call: Call) -> None:
+        self._opened_calls.append(call)
         self._count_call(call, 1)
 
-    def settle_call(self, run: Row, call: Row, changes: Row) -> None:
-        settled = call | changes
-        self._settled.append({"id": call["id"]} | changes)
-        self._count_call(call, -1)
+    def settle_call(self, run: Run, stored: Call, settled: Call) -> None:
+        self._uncount_call(run, stored)
         self._count_call(settled, 1)
-        if call["gated"] and call["outcome"] == "pending":
-            self.gates.give_back(call["provider"])
-        before, after = _run_totals(call), _run_totals(settled)
-        self.change_run(run, **{name: run[name] + after[name] - before[name] for name in after})
+        _add_to_run(run, settled, 1)
+        self.save(run)
+        self._settled_calls.append(settled)
 
-    def abandon(self, runs: Collection[Row], status: str, error: Row) -> None:
-        """End runs without their worker. A call in flight becomes `unknown` until that worker knows better."""
-        by_id = {run["id"]: run for run in runs}
-        steps = {}
-        sql = "SELECT * FROM calls WHERE run_id = ANY(:ids) AND outcome = 'pending'"
-        for call in self.tx.text_rows(sql, ids=list(by_id)):
-            self.settle_call(by_id[call["run_id"]], call, {"outcome": "unknown", "message": error["message"]})
-            steps[call["run_id"]] = {name: call[name] for name in ("step", "provider", "model", "max_tokens")}
-        for run in runs:
-            self.end_run(run, status, error | steps.get(run["id"], {}))
+    def withdraw_call(self, run: Run, stored: Call) -> None:
+        """Remove the row of a request that surely never left."""
+        self._uncount_call(run, stored)
+        self.save(run)
+        self._withdrawn_calls.append(stored.id)
 
-    def _count_run(self, run: Row, sign: int) -> None:
-        self.days.count_run(run, sign)
-        if run["batch_id"]:
-            totals = self._batches[run["batch_id"]]
-            totals["cost"] += sign * run["cost"]
-            totals["unpriced_calls"] += sign * run["unpriced_calls"]
-            # A resumed run's place in its batch goes to its successor.
-            totals[run["status"]] += 0 if run["resumed_as"] else sign
+    def _let_go(self, run: Run, state: MarkerState) -> None:
+        run.status, run.claim = RunStatus.QUEUED, None
+        self.save(run)
+        self._move(run, state, None)
 
-    def _count_call(self, call: Row, sign: int) -> None:
-        self.days.count_call(call, sign)
-        self._deltas.count(Call.model_construct(**call), sign)
+    def _move(self, run: Run, state: MarkerState, worker_id: str | None) -> None:
+        place = MarkerPlace(job_id=run.job_id, state=state, worker_id=worker_id, enqueued_at=self.now)
+        self._moved_markers[run.job_id] = place
+
+    def _count_run(self, run: Run, sign: int) -> None:
+        self.counters.count_run(run, sign)
+        self.batches.count_run(run, sign)
+
+    def _count_call(self, call: Call, sign: int) -> None:
+        self.counters.count_call(call, sign)
+        self._deltas.count(call, sign)
+
+    def _uncount_call(self, run: Run, stored: Call) -> None:
+        self._count_call(stored, -1)
+        _add_to_run(run, stored, -1)
+        if stored.gated and stored.outcome is Outcome.PENDING:
+            self._freed_slots[stored.provider] += 1
 
     def close(self) -> None:
         tx = self.tx
-        tx.text_insert("runs", self._new_runs)
-        tx.text_update("runs", ({"id": run_id} | changes for run_id, changes in self._changes.items()))
-        tx.text_insert("calls", self._opened)
-        tx.text_update("calls", self._settled)
-        tx.text_delete("markers", ({"job_id": run["job_id"]} for run in self._ended))
-        due = {"attempts": 0, "due_at": clock.now()}
-        tx.text_insert("deliveries", ({"run_id": run["id"]} | due for run in self._ended if run["webhook"]))
+        tx.insert(self._new_runs)
+        tx.update(self._changed_runs.values(), *_RUN_CHANGES)
+        tx.put(self._steps.values())
+        tx.insert(self._opened_calls)
+        tx.update(self._settled_calls, *_CALL_RESULTS)
+        tx.delete(Call, self._withdrawn_calls)
+        tx.update(self._moved_markers.values())
+        tx.delete(Marker, (run.job_id for run in self._ended_runs))
+        tx.insert(self._new_markers)
+        tx.put(wait for wait in self._waits.values() if wait)
+        tx.delete(Wait, (run_id for run_id, wait in self._waits.items() if wait is None))
+        tx.insert(Delivery(run_id=run.id, due_at=self.now) for run in self._ended_runs if run.webhook)
         self._deltas.append(tx)
         # The rows that all workers share come last, so that their locks are held for the shortest time.
-        self.gates.close()
-        self.days.close()
-        brake.apply(tx, self._batches, self._ended)
+        tx.add(RateLimit(id=provider, in_flight=-count) for provider, count in self._freed_slots.items())
+        self.counters.write()
+        self.batches.write(tx)
 
 
-def _run_totals(call: Row) -> dict[str, int]:
-    counted = call["outcome"] != "pending"
-    turned_away = (
-        call["cost"] == 0 and call["outcome"] in ("error", "rate_limited") and not call["output_tokens"]
-    )
-    return {
-        "cost": call["cost"] or 0,
-        "unpriced_calls": int(counted and call["cost"] is None),
-        "billed_calls": int(counted and not turned_away),
-    }
+def _add_to_run(run: Run, call: Call, sign: int) -> None:
+    if call.outcome is Outcome.PENDING:
+        return
+    refused = call.outcome in (Outcome.ERROR, Outcome.RATE_LIMITED)
+    turned_away = call.failed_fast or (refused and call.cost == 0 and not call.output_tokens)
+    run.cost += sign * (call.cost or 0)
+    run.unpriced_calls += sign * (call.cost is None)
+    run.billed_calls += sign * (not turned_away)

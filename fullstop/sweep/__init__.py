@@ -3,32 +3,34 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from sqlalchemy import BigInteger, ColumnElement, bindparam, func, select
 
 from fullstop.common import clock
 from fullstop.common.background import alongside, every, whenever
+from fullstop.ledger.fold import HAS_DELTAS, fold_all
+from fullstop.limits.release import ANY_WAITING
+from fullstop.queues import Job
+from fullstop.runs import feed, leases
 from fullstop.runtime import Runtime
-from fullstop.store import batches, leases
-from fullstop.store.admit import IDEMPOTENCY_LIFE
-from fullstop.store.text_sql import Row
+from fullstop.store.tables.rules import Reasoners
 from fullstop.store.tx import Tx
-from fullstop.sweep import rescue, schedules
-from fullstop.sweep.webhooks import Webhooks
+from fullstop.sweep import rescue, schedules, tidy, waiting, webhooks
 
 log = logging.getLogger(__name__)
-_STALE_WORKERS = "workers WHERE lease_until < DATABASE_NOW - 600000000"
-_STALE_REQUESTS = "requests WHERE created_at < :expired"
-# One cheap question a tick says which duties have anything to do, so that an idle process stays idle.
-_DUE = f"""SELECT
-    (SELECT min(enqueued_at) FROM markers WHERE state = 'queued') < :late AS rescue,
-    EXISTS ({leases.ORPHANS}) AS expire,
-    (SELECT min(next_run_at) FROM rules WHERE next_run_at IS NOT NULL) <= :now AS schedules,
-    (SELECT min(due_at) FROM deliveries) <= :now AS webhooks,
-    EXISTS ({batches.ACTIVE} AND paused IS NULL AND queued > 0) AS feed,
-    (SELECT min(id) FROM deltas) IS NOT NULL AS fold,
-    (SELECT min(created_at) FROM requests) < :expired OR EXISTS (SELECT 1 FROM {_STALE_WORKERS}) AS tidy,
-    (SELECT count(*) FROM reasoners) AS reasoners"""
+_NOW = bindparam("now", type_=BigInteger)
+_REASONERS = select(func.count()).select_from(Reasoners).scalar_subquery()
+
+
+@dataclass
+class _Duty:
+    is_due: ColumnElement[Any]
+    work: Callable[[], Awaitable[object]]
+    wanted: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Sweep:
@@ -36,58 +38,56 @@ class Sweep:
         self._runtime = runtime
         self._lease = runtime.settings.lease_seconds
         self._contact_since = self._last_contact = time.monotonic()
-        self._reasoners = 0
-        self._webhooks = Webhooks(runtime)
-        self._duties = {
-            "rescue": lambda: rescue.enqueue_lost(runtime),
-            "expire": self._expire,
-            "schedules": lambda: schedules.fire_due(runtime),
-            "webhooks": self._webhooks.send_due,
-            "feed": runtime.feed,
-            "fold": runtime.fold,
-            "tidy": lambda: runtime.database.write(_tidy),
-        }
-        self._wanted = {name: asyncio.Event() for name in self._duties} | {"feed": runtime.batch_has_room}
+        self._webhooks = webhooks.Webhooks(runtime)
+        self._duties = [
+            _Duty(rescue.OLDEST_QUEUED < _NOW - rescue.GRACE, lambda: rescue.enqueue_lost(runtime)),
+            _Duty(leases.ANY_ORPHANS, self._expire),
+            _Duty(ANY_WAITING, lambda: waiting.release_waiting(runtime), runtime.line_may_move),
+            _Duty(feed.ANY_TO_FEED, lambda: feed.feed_batches(runtime), runtime.batch_has_room),
+            _Duty(schedules.NEXT_TICK <= _NOW, lambda: schedules.fire_due(runtime)),
+            _Duty(webhooks.NEXT_DUE <= _NOW, self._webhooks.send_due),
+            _Duty(HAS_DELTAS, lambda: fold_all(runtime.database)),
+            _Duty(tidy.IS_DUE, lambda: runtime.database.write(tidy.tidy)),
+            _Duty(bindparam("reasoners", type_=BigInteger) < _REASONERS, runtime.rules.learn_reasoners),
+        ]
+        # One cheap question says which duties have anything to do, so that an idle process stays idle.
+        self._due = select(*(duty.is_due for duty in self._duties))
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         # Each duty has its own task, so that a slow one delays no other.
-        duties = (whenever(self._wanted[name], duty) for name, duty in self._duties.items())
-        async with self._webhooks.running(), alongside(every(min(1, self._lease / 6), self._tick), *duties):
+        duties = (whenever(duty.wanted, duty.work) for duty in self._duties)
+        async with self._webhooks.running(), alongside(every(min(1, self._lease / 6), self.check), *duties):
             yield
 
-    async def _tick(self) -> None:
-        found = await self._runtime.database.read(due)
+    async def check(self) -> None:
+        reasoners = len(self._runtime.rules.reasoners)
+        (due,) = await self._runtime.database.read(
+            lambda tx: tx.execute(self._due, now=clock.now(), reasoners=reasoners)
+        )
         now = time.monotonic()
         if now - self._last_contact > 0.7 * self._lease:
             self._contact_since = now
         self._last_contact = now
-        for name, wanted in self._wanted.items():
-            if found[name]:
-                wanted.set()
-        if found["reasoners"] != self._reasoners:
-            await self._runtime.learn_reasoners()
-            self._reasoners = found["reasoners"]
+        for duty, is_due in zip(self._duties, due, strict=True):
+            if is_due:
+                duty.wanted.set()
 
     async def _expire(self) -> None:
-        """An outage outlasts every lease. Live workers get a full lease to renew before any is judged."""
+        """An outage outlasts every lease, so live workers get a full lease to renew before any is judged."""
         database = self._runtime.database
 
-        def expire(tx: Tx) -> list[str]:
+        def expire(tx: Tx) -> tuple[list[Job], list[str]]:
             now = time.monotonic()
             unbroken = now - max(self._contact_since, database.failed_at) >= self._lease
-            return leases.expire(tx) if unbroken and now - self._last_contact < 0.7 * self._lease else []
+            return (
+                leases.expire(tx) if unbroken and now - self._last_contact < 0.7 * self._lease else ([], [])
+            )
 
-        while lost := await database.write(expire):
-            log.warning("runs_interrupted", extra={"fields": {"run_ids": lost}})
-
-
-def due(tx: Tx) -> Row:
-    now = clock.now()
-    return tx.text_rows(_DUE, now=now, late=now - rescue.GRACE, expired=now - IDEMPOTENCY_LIFE)[0]
-
-
-def _tidy(tx: Tx) -> None:
-    tx.text_run(f"DELETE FROM {_STALE_WORKERS}")
-    oldest = f"SELECT id FROM {_STALE_REQUESTS} LIMIT 5000 FOR UPDATE SKIP LOCKED"
-    tx.text_run(f"DELETE FROM requests WHERE id IN ({oldest})", expired=clock.now() - IDEMPOTENCY_LIFE)
+        while True:
+            jobs, interrupted = await database.write(expire)
+            await self._runtime.queue.enqueue(jobs)
+            if interrupted:
+                log.warning("runs_interrupted", extra={"fields": {"run_ids": interrupted}})
+            if not jobs and not interrupted:
+                return

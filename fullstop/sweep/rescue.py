@@ -6,16 +6,26 @@ unclaimed, has lost its job. Finding those costs the same with ten runs queued o
 
 import logging
 
+from sqlalchemy import bindparam, func
+from sqlmodel import col, select
+
 from fullstop.common import clock
 from fullstop.queues import Job
+from fullstop.runs import feed
 from fullstop.runtime import Runtime
-from fullstop.store.batches import hand_over
+from fullstop.store.tables.runs import Markers, MarkerState
 from fullstop.store.tx import Tx
 
 log = logging.getLogger(__name__)
 # Time for a job to get from a commit to the queue, or from the queue to its claim.
 GRACE = 2 * clock.SECOND
-_AT_ONCE = 1000
+_IS_QUEUED = col(Markers.state) == MarkerState.QUEUED
+OLDEST_QUEUED = select(func.min(col(Markers.enqueued_at))).where(_IS_QUEUED).scalar_subquery()
+_LOST = (
+    feed.UNLOCKED_MARKERS.where(_IS_QUEUED, col(Markers.enqueued_at) < bindparam("before"))
+    .order_by(col(Markers.enqueued_at))
+    .limit(1000)
+)
 
 
 async def enqueue_lost(runtime: Runtime) -> None:
@@ -27,6 +37,4 @@ async def enqueue_lost(runtime: Runtime) -> None:
 
 
 def _lost(tx: Tx, before: int) -> list[Job]:
-    return hand_over(
-        tx, "state = 'queued' AND enqueued_at < :before ORDER BY enqueued_at", _AT_ONCE, before=before
-    )
+    return feed.hand_over(tx, _LOST, before=before)

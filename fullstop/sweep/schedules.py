@@ -1,15 +1,30 @@
 """Firing schedules. A tick's run and the rule's next tick share a commit, so each instant fires once."""
 
+from typing import Any
+
+from sqlalchemy import bindparam, func, select
+from sqlmodel import col
+
 from fullstop.common import clock, jsontext
 from fullstop.errors import Problem
 from fullstop.queues import Job
+from fullstop.rules import stored
+from fullstop.runs.admit import Admitted, Answer, admit
+from fullstop.runs.request import RunRequest, check
 from fullstop.runtime import Runtime
-from fullstop.store import rules
-from fullstop.store.admit import Admitted, Answer, Request, admit
-from fullstop.store.text_sql import Row
+from fullstop.store.rows import columns_of
+from fullstop.store.tables.rules import Rules, StoredRule
 from fullstop.store.tx import Tx
 
-_AT_ONCE = 100
+_NEXT_RUN_AT = col(Rules.next_run_at)
+NEXT_TICK = select(func.min(_NEXT_RUN_AT)).where(_NEXT_RUN_AT.is_not(None)).scalar_subquery()
+_DUE = (
+    select(*columns_of(StoredRule))
+    .where(bindparam("now") >= _NEXT_RUN_AT)
+    .order_by(_NEXT_RUN_AT)
+    .limit(100)
+    .with_for_update(skip_locked=True)
+)
 
 
 async def fire_due(runtime: Runtime) -> None:
@@ -18,43 +33,38 @@ async def fire_due(runtime: Runtime) -> None:
 
 
 def _fire(tx: Tx, runtime: Runtime) -> list[Job] | None:
+    """None if no rule is due."""
     now = clock.now()
-    due = tx.text_rows(
-        "SELECT id, version, schedule, timezone, next_run_at, skipped_ticks FROM rules"
-        " WHERE next_run_at <= :now ORDER BY next_run_at LIMIT :limit FOR UPDATE SKIP LOCKED",
-        now=now,
-        limit=_AT_ONCE,
-    )
-    if not due:
+    if not (due := tx.load(StoredRule, _DUE, now=now)):
         return None
     answers: dict[str, Answer] = {}
     requests = []
     for rule in due:
         try:
-            requests.append(
-                runtime.checked(Request(runtime.load_plan(tx, rule["version"]), {}, reuse_seconds=0))
-            )
+            request = RunRequest(rule, runtime.rules.load_plan(tx, rule.version), reuse_seconds=0)
         except Problem as problem:
-            answers[rule["id"]] = problem
-    answers |= zip(
-        (r.plan.rule_id for r in requests), admit(tx, requests, runtime.global_budget), strict=True
-    )
-    tx.text_update("rules", (_after_tick(rule, answers[rule["id"]], now) for rule in due))
+            answers[rule.id] = problem
+        else:
+            check(request, {}, runtime.rules.reasoners)
+            requests.append(request)
+    admitted = admit(tx, requests, runtime.settings.global_budget)
+    answers |= zip((request.rule.id for request in requests), admitted, strict=True)
+    for rule in due:
+        _note_tick(rule, answers[rule.id], now)
+    tx.update(due, Rules.next_run_at, Rules.last_tick, Rules.skipped_ticks)
     return [answer.job for answer in answers.values() if isinstance(answer, Admitted) and answer.job]
 
 
-def _after_tick(rule: Row, answer: Answer, now: int) -> Row:
-    tick: Row = {"at": clock.rfc3339(rule["next_run_at"]), "status": "skipped", "run_id": None}
+def _note_tick(rule: StoredRule, answer: Answer, now: int) -> None:
+    assert rule.schedule
+    tick: dict[str, Any] = {"at": clock.rfc3339(rule.next_run_at), "status": "skipped", "run_id": None}
     if isinstance(answer, Problem):
         tick |= {"code": answer.code, "reason": answer.detail}
     elif isinstance(answer, Admitted) and answer.created:
-        tick |= {"status": "fired", "run_id": answer.run["id"]}
+        tick |= {"status": "fired", "run_id": answer.record.run.id}
     else:
         tick |= {"code": "already_generating", "reason": "The rule's last run was still live."}
-    return {
-        "id": rule["id"],
-        # Counted from now, so downtime leaves one catch-up run and no backlog.
-        "next_run_at": rules.next_tick(rule["schedule"], rule["timezone"], now),
-        "last_tick": jsontext.dumps(tick),
-        "skipped_ticks": rule["skipped_ticks"] + (tick["status"] == "skipped"),
-    }
+    rule.last_tick = jsontext.dumps(tick)
+    rule.skipped_ticks += tick["status"] == "skipped"
+    # Counted from now, so downtime leaves one catch-up run and no backlog.
+    rule.next_run_at = stored.next_tick(rule.schedule, rule.timezone, now)

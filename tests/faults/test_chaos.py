@@ -4,23 +4,27 @@ from tests.harness.chaos import run_chaos
 
 # Loaded by the workers alone. It lets a second delivery of a job claim a run that is already running.
 BROKEN_CLAIM = """
+import sys
+
 import fullstop.queues.rq as queue
 import fullstop.store.unit_of_work as work
+from fullstop.runs import claim
+from fullstop.store.tables.runs import RunStatus
 
-lock_runs, take = work.UnitOfWork.lock_runs, queue.RedisQueue.take
+track, take = work.UnitOfWork.track, queue.RedisQueue.take
 
-def lock_runs_for_any_claim(self, ids, more_columns=""):
-    runs = lock_runs(self, ids, more_columns)
-    for run in runs.values() if more_columns else ():
-        run["status"] = "queued"
-    return runs
+def track_for_any_claim(self, runs):
+    found = track(self, runs)
+    for run in found.values() if sys._getframe(1).f_code is claim.claim.__code__ else ():
+        run.status = RunStatus.QUEUED
+    return found
 
 async def take_again(self, count):
     taken = await take(self, count)
     earlier, self.earlier = getattr(self, "earlier", []), taken
     return taken + earlier
 
-work.UnitOfWork.lock_runs, queue.RedisQueue.take = lock_runs_for_any_claim, take_again
+work.UnitOfWork.track, queue.RedisQueue.take = track_for_any_claim, take_again
 """
 
 

@@ -212,7 +212,7 @@ def test_a_lost_acknowledgement_doubles_nothing(start, provider, postgres):
     assert (wasted.count, good.count, len(app.everything("/usage/calls"))) == (10, 20, 30)
     total = app.get("/usage/rollups")["total"]
     assert (total["calls"], total["cost_usd"], total["wasted_cost_usd"]) == (30, "0.09", "0.03")
-    (day,) = servers.sql(direct, "SELECT runs, started, spent, reserved FROM days WHERE id LIKE 'rule%'")
+    (day,) = servers.sql(direct, "SELECT runs, started, spent, reserved FROM counters WHERE id LIKE 'rule%'")
     assert day == {"runs": 10, "started": 10, "spent": 900_000_000, "reserved": 0}
 
 
@@ -288,10 +288,10 @@ def test_any_json_is_stored_or_found_invalid(app, provider):
 def test_a_row_the_database_refuses_fails_no_other_job(start, provider):
     app = start()
     if app.redis:
-        app.sql("ALTER TABLE runs ADD CHECK (outputs NOT LIKE '%poison%')")
+        app.sql("ALTER TABLE steps ADD CHECK (output NOT LIKE '%poison%')")
     else:
         app.sql(
-            "CREATE TRIGGER t BEFORE UPDATE ON runs WHEN NEW.outputs LIKE '%poison%'"
+            "CREATE TRIGGER t BEFORE INSERT ON steps WHEN NEW.output LIKE '%poison%'"
             " BEGIN SELECT RAISE(ABORT, 'no'); END"
         )
     go = threading.Event()

@@ -126,7 +126,7 @@ def _audit(app, accepted, requests):
             (c["model"], c["key"]) in requests for c in calls if c["output_tokens"]
         ),
         "no pending row or reservation is left": "pending" not in {call["outcome"] for call in calls}
-        and not app.sql("SELECT 1 FROM days WHERE reserved <> 0"),
+        and not app.sql("SELECT 1 FROM counters WHERE reserved <> 0"),
         "every run that got a 202 has ended": sorted(accepted)
         == sorted(run["id"] for run in runs if run["finished_at"]),
         "every result is whole": all(

@@ -1,4 +1,4 @@
-"""Writing past usage through the books, for tests and benchmarks that need a history."""
+"""Writing past usage through the unit of work, for tests and benchmarks that need a history."""
 
 import asyncio
 import random
@@ -7,6 +7,7 @@ from contextlib import chdir
 from fullstop.common import clock, jsontext
 from fullstop.runtime import Runtime
 from fullstop.settings import load_settings
+from fullstop.store.tables.ledger import Call
 from fullstop.store.unit_of_work import UnitOfWork
 
 
@@ -58,7 +59,7 @@ def with_runtime(app, work):
 def write_calls(tx, calls):
     work = UnitOfWork(tx)
     for row in calls:
-        work.open_call(row)
+        work.open_call(Call(**row))
     work.close()
 
 

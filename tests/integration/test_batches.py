@@ -43,11 +43,11 @@ def test_each_item_gets_a_run_or_a_problem_in_order(app, provider):
         "idempotency_key_reused",
     ]
     more = send(app, rule, 2, batch_id=found["batch_id"])
-    assert [item.get("code") for item in more["items"]] == [None, "daily_cap"]
+    assert [item.get("code") for item in more["items"]] == [None, None]
     batch = settled(app, found["batch_id"])
     assert (batch["status"], batch["total"], batch["counts"]["succeeded"], batch["cost_usd"]) == (
-        "finished",
-        3,
+        "paused",
+        4,
         3,
         "0.009",
     )
@@ -57,7 +57,7 @@ def test_each_item_gets_a_run_or_a_problem_in_order(app, provider):
         {"caption": "a"},
         3,
     )
-    assert len(app.get("/runs", batch=batch["id"])["items"]) == 3
+    assert len(app.get("/runs", batch=batch["id"])["items"]) == 4
     assert app.http.post(f"/rules/{rule}/generate-batch", json={"items": [{}] * 1001}).status_code == 422
 
 

@@ -74,7 +74,8 @@ def test_a_run_that_waits_past_midnight_counts_on_the_day_it_starts(start, provi
     assert [app.ended(run)["status"] for run in (*yesterdays, todays)] == ["succeeded", "failed", "succeeded"]
     assert post(app, rule, "d").status_code == 409
     counted = {
-        day["id"]: day["runs"] for day in app.sql(f"SELECT * FROM days WHERE id LIKE '{rule}%' AND runs <> 0")
+        day["id"]: day["runs"]
+        for day in app.sql(f"SELECT * FROM counters WHERE id LIKE '{rule}%' AND runs <> 0")
     }
     assert counted == {f"{rule} {(datetime.now(UTC) + timedelta(hours=14)).date()}": 2}
 
@@ -98,7 +99,10 @@ def test_no_call_starts_unless_its_worst_case_fits(start, provider, scope):
     assert Decimal(app.get("/usage/rollups")["total"]["cost_usd"]) == Decimal("0.042")
     errors = [run["error"] for run in runs if run["error"]]
     assert {error["code"] for error in errors} == {"daily_budget"}
-    assert "needs up to $0.01, and $0.008 of today's $0.05 is left" in errors[0]["message"]
+    assert (
+        "needs up to $0.01, and $0.008 of today's $0.05 is left ($0.042 spent, $0 held"
+        in errors[0]["message"]
+    )
     refused = post(app, rules[0], "more")
     assert (refused.status_code, refused.json()["code"]) == (409, "daily_budget")
 

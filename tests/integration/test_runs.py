@@ -148,7 +148,9 @@ def test_an_idempotency_key_returns_the_run_it_first_got(app, provider):
     assert model.count == 1
     assert app.ended(app.post(path, {"key": "other"}, idempotency_key="a"))["id"] != first["id"]
 
-    app.sql(f"UPDATE requests SET created_at = created_at - 86401000000 WHERE run_id = '{first['id']}'")
+    app.sql(
+        f"UPDATE idempotency_keys SET created_at = created_at - 86401000000 WHERE run_id = '{first['id']}'"
+    )
     assert app.post(path, idempotency_key="a")["created"]
 
 
@@ -167,14 +169,14 @@ def test_prefer_wait_holds_the_answer_until_the_end_or_the_time(app, provider):
     go.set()
 
 
-def test_reuse_answers_with_a_recent_result_for_the_same_version_and_inputs(app, provider):
+def test_reuse_answers_with_a_recent_result_to_the_same_request(app, provider):
     model = provider.script(answer())
-    rule = app.rule(step(model), reuse_seconds=600)
+    rule = app.rule(step(model, prompt="{{ inputs.a }}"), reuse_seconds=600)
     first = app.run(rule, inputs={"a": 1, "b": 2})
     reused = app.generate(rule, inputs={"b": 2, "a": 1})
     assert (reused["id"], reused["created"]) == (first["id"], False)
     assert app.run(rule, inputs={"a": 2})["id"] != first["id"]
-    app.rule(step(model), id=rule, reuse_seconds=600, daily_cap=50)
+    app.rule(step(model, prompt="{{ inputs.a }}"), id=rule, reuse_seconds=600, daily_cap=50)
     assert app.generate(rule, inputs={"a": 1, "b": 2})["id"] == first["id"]
     assert model.count == 2
     app.run(rule, inputs={"a": 2}, force=True)
@@ -226,7 +228,7 @@ def test_every_route_needs_the_key_but_the_open_ones(app):
     open_paths = [
         path for path, operations in paths.items() if not any(o["security"] for o in operations.values())
     ]
-    assert open_paths == ["/healthz", "/readyz", "/images/{image_id}"]
+    assert open_paths == ["/healthz", "/readyz", "/images/{image_id}", "/inputs/{run_id}"]
 
 
 @procfile_only

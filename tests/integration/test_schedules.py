@@ -6,7 +6,7 @@ from datetime import datetime
 import pytest
 
 from fullstop.common import clock
-from fullstop.store.rules import next_tick
+from fullstop.rules.stored import next_tick
 from tests.harness import until
 from tests.harness.replies import answer
 from tests.harness.stack import step

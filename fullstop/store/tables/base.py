@@ -1,9 +1,9 @@
 """What the tables are made of."""
 
 from enum import StrEnum
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from sqlalchemy import BigInteger, CheckConstraint, Index, Text, text
+from sqlalchemy import BigInteger, CheckConstraint, Text, text
 from sqlmodel import Field, SQLModel
 
 # Byte order makes ids sort by time under any locale, and compares fastest.
@@ -28,8 +28,9 @@ class Row(SQLModel):
         return twin
 
 
-def partial_index(name: str, *columns: str, where: str) -> Index:
-    return Index(name, *columns, postgresql_where=text(where), sqlite_where=text(where))
+def where(condition: str) -> dict[str, Any]:
+    """The options that make an index partial, on both databases."""
+    return {"postgresql_where": text(condition), "sqlite_where": text(condition)}
 
 
 def one_of(table: str, column: str, states: type[StrEnum]) -> CheckConstraint:

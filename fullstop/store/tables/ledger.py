@@ -14,7 +14,8 @@ from fullstop.store.tables.base import (
     Row,
     String,
     StringKey,
-    partial_index,
+    one_of,
+    where,
 )
 
 
@@ -55,6 +56,7 @@ class Call(Row):
     day: String  # The id of the rule's counter for the day of the call.
     gated: bool = False  # True if it counts against its provider's `max_concurrency` while pending.
     settled: bool = False  # True once the worker has recorded the outcome. The sweep's `unknown` is not that.
+    failed_fast: bool = False  # True for a quick 5xx with no sign of work. It holds no budget or daily cap.
     created_at: Number
     blocks: OptionalString = None
     message: OptionalString = None
@@ -66,7 +68,8 @@ class Calls(Call, table=True):
     __table_args__ = (
         Index("calls_of_run", "run_id"),
         Index("calls_of_rule", "rule_id", "id"),
-        partial_index("calls_failed", "id", where="message IS NOT NULL"),
+        Index("calls_failed", "id", **where("message IS NOT NULL")),
+        one_of("calls", "outcome", Outcome),
     )
 
 

@@ -9,7 +9,7 @@ from fullstop.store.tables.base import (
     Row,
     String,
     StringKey,
-    partial_index,
+    where,
 )
 
 
@@ -40,7 +40,7 @@ class StoredRule(RuleLimits):
 class Rules(StoredRule, table=True):
     __table_args__ = (
         Index("rules_listed", "position"),
-        partial_index("rules_due", "next_run_at", where="next_run_at IS NOT NULL"),
+        Index("rules_due", "next_run_at", **where("next_run_at IS NOT NULL")),
     )
 
 

@@ -1,0 +1,31 @@
+"""What a request's handler works with."""
+
+from typing import Any
+
+from fastapi import Request
+
+from fullstop.runs import views
+from fullstop.runs.reading import RunRecord
+from fullstop.runs.service import RunService
+from fullstop.runtime import Runtime
+
+
+def runs_of(request: Request) -> RunService:
+    service: RunService = request.app.state.runs
+    return service
+
+
+def runtime_of(request: Request) -> Runtime:
+    return runs_of(request).runtime
+
+
+def api_key(runtime: Runtime) -> str:
+    assert runtime.settings.api_key
+    return runtime.settings.api_key.get_secret_value()
+
+
+async def run_view(request: Request, record: RunRecord) -> dict[str, Any]:
+    """The run as users see it, with links to the host that they asked."""
+    runtime, host = runtime_of(request), request.headers.get("host")
+    base_url = f"{request.scope['scheme']}://{host}" if host else runtime.settings.url
+    return await views.run(record, runtime.blobs, views.Links(base_url, runtime.link_secret))

@@ -1,0 +1,50 @@
+"""The lines that runs wait in. A line's name says what it waits for."""
+
+from collections.abc import Collection, Iterable
+from enum import StrEnum
+
+from sqlalchemy import exists, or_
+from sqlmodel import col, select
+
+from fullstop.store.sql import each
+from fullstop.store.tables.runs import Waits
+from fullstop.store.tx import Tx
+
+
+class LineKind(StrEnum):
+    PROVIDER = "provider"  # Its configured limits.
+    ARMS = "arms"  # Any one of these arms, which are down or were slowed by a 429.
+    BUDGET = "budget"
+    RETRY = "retry"  # Each run's own time.
+
+
+def of_provider(name: str) -> str:
+    return f"{LineKind.PROVIDER}:{name}"
+
+
+def of_arms(arm_ids: Iterable[str]) -> str:
+    return f"{LineKind.ARMS}:{' '.join(arm_ids)}"
+
+
+def of_budget(scope: str) -> str:
+    return f"{LineKind.BUDGET}:{scope}"
+
+
+RETRIES = f"{LineKind.RETRY}:"
+
+
+def parse(line: str) -> tuple[str, str]:
+    """Its kind, and what it names."""
+    kind, _, subject = line.partition(":")
+    return kind, subject
+
+
+_LINE = each("lines")
+# Asking for each value of `released` lets both use the index.
+_OCCUPIED = select(_LINE).where(
+    or_(*(exists().where(col(Waits.released) == flag, col(Waits.line) == _LINE) for flag in (False, True)))
+)
+
+
+def occupied(tx: Tx, lines: Collection[str]) -> set[str]:
+    return set(tx.column(_OCCUPIED, lines=list(lines))) if lines else set()

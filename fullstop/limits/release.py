@@ -1,0 +1,133 @@
+"""Letting waiting runs go, oldest first, as their lines have room.
+
+A run that is let go asks again when it opens its call, so letting too many go costs time and breaks no limit.
+The work depends on the number of lines, not on their length.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from sqlalchemy import BigInteger, bindparam, exists, func
+from sqlmodel import col, select
+
+from fullstop.common import clock
+from fullstop.limits import arms, budgets, lines, outages, rate_limits
+from fullstop.limits.lines import LineKind
+from fullstop.queues import Job
+from fullstop.settings import Settings
+from fullstop.store.rows import columns_of
+from fullstop.store.sql import LIMIT, distinct_values
+from fullstop.store.tables.limits import ArmState, RateLimit
+from fullstop.store.tables.runs import RunStatus, Wait, Waits
+from fullstop.store.tx import Tx
+from fullstop.store.unit_of_work import UnitOfWork
+
+# The most runs of one line that are on their way to a worker at once.
+_AT_ONCE = 500
+_MOST_LINES = 10_000
+_UNRELEASED = ~col(Waits.released)
+ANY_WAITING = exists().where(_UNRELEASED)
+_LINES = distinct_values(Waits.line, _UNRELEASED)
+_RELEASED = (
+    select(Waits.line, func.count(), func.sum(Waits.need).cast(BigInteger))
+    .where(col(Waits.released))
+    .group_by(col(Waits.line))
+)
+_HEAD = (
+    select(Waits)
+    .with_only_columns(*columns_of(Wait))
+    .where(_UNRELEASED, col(Waits.line) == bindparam("line"), col(Waits.wake_at) <= bindparam("now"))
+    .order_by(col(Waits.wake_at), col(Waits.run_id))
+    .limit(LIMIT)
+)
+
+
+@dataclass(slots=True)
+class Released:
+    jobs: list[Job]
+    any_waiting: bool
+
+
+def release(tx: Tx, settings: Settings) -> Released:
+    tx.serialize("release")
+    waiting = tx.column(_LINES, after="", limit=_MOST_LINES)
+    if not waiting:
+        return Released([], any_waiting=False)
+    work = UnitOfWork(tx)
+    chooser = _Chooser(work, waiting, settings)
+    chosen = [wait for line in waiting for wait in chooser.choose(line)]
+    runs = work.lock_runs(wait.run_id for wait in chosen)
+    # Read again under the locks, since a run may have been cancelled or moved in between.
+    stored = tx.fetch(Wait, runs)
+    jobs = []
+    for wait in chosen:
+        run, now = runs[wait.run_id], stored.get(wait.run_id)
+        if now is None or now.line != wait.line or run.status is not RunStatus.QUEUED:
+            stored.pop(run.id, None)
+            continue
+        now.released = True
+        work.requeue(run)
+        jobs.append(Job.of(run, work.now))
+    tx.update(stored.values(), Waits.released)
+    work.close()
+    return Released(jobs, any_waiting=True)
+
+
+class _Chooser:
+    def __init__(self, work: UnitOfWork, waiting: list[str], settings: Settings) -> None:
+        self.tx, self.now, self.settings, self.counters = work.tx, work.now, settings, work.counters
+        subjects = defaultdict(list)
+        for kind, subject in map(lines.parse, waiting):
+            subjects[kind].append(subject)
+        self.on_their_way = {line: (count, need) for line, count, need in self.tx.rows(_RELEASED)}
+        self.providers = self.tx.fetch(RateLimit, subjects[LineKind.PROVIDER])
+        self.arms = self.tx.fetch(
+            ArmState, {key for listed in subjects[LineKind.ARMS] for key in listed.split()}
+        )
+        self.budgets = budgets.by_scope(self.tx, subjects[LineKind.BUDGET], settings.global_budget, self.now)
+        self.counters.read([budget.counter_id for budget in self.budgets.values()])
+
+    def choose(self, line: str) -> list[Wait]:
+        match lines.parse(line):
+            case LineKind.PROVIDER, name if name in self.settings.providers:
+                room = rate_limits.provider_room(
+                    self.settings.providers[name], self.providers[name], self.now
+                )
+                return self._head(line, room)
+            case LineKind.ARMS, listed:
+                return self._for_arms(line, listed.split())
+            case LineKind.BUDGET, scope if scope in self.budgets:
+                return self._for_budget(line, self.budgets[scope])
+        # The line of retries, or one whose limit is gone.
+        return self._head(line, _AT_ONCE)
+
+    def _head(self, line: str, room: int) -> list[Wait]:
+        count = min(room, _AT_ONCE) - self.on_their_way.get(line, (0, 0))[0]
+        return self.tx.load(Wait, _HEAD, line=line, now=self.now, limit=count) if count > 0 else []
+
+    def _for_arms(self, line: str, arm_ids: list[str]) -> list[Wait]:
+        states = [self.arms[key] for key in arm_ids]
+        if room := max(arms.room(arm, self.now) for arm in states):
+            return self._head(line, room)
+        if cutoff := outages.gives_up_before(states[-1], self.now, self.settings.outage_seconds):
+            return [wait for wait in self._head(line, _AT_ONCE) if clock.time_of(wait.run_id) < cutoff]
+        return []
+
+    def _for_budget(self, line: str, budget: budgets.Budget) -> list[Wait]:
+        used = self.counters[budget.counter_id]
+        room = budget.room(used) - self.on_their_way.get(line, (0, 0))[1]
+
+        def moving(waits: list[Wait]) -> list[Wait]:
+            left, found = room, []
+            for wait in waits:
+                # A call that can never fit goes too, to be refused or to try its next arm.
+                if not budget.refusal(wait.need, used):
+                    if wait.need > left:
+                        break
+                    left -= wait.need
+                found.append(wait)
+            return found
+
+        # Usually not even the first can move, so it is read alone.
+        first = self.tx.load(Wait, _HEAD, line=line, now=self.now, limit=1)
+        return moving(self._head(line, _AT_ONCE)) if moving(first) else []

@@ -1,0 +1,158 @@
+"""Admitting, cancelling and resuming batches."""
+
+from collections.abc import Awaitable
+
+from sqlalchemy import bindparam, delete
+from sqlmodel import col, select
+
+from fullstop.common import clock, jsontext
+from fullstop.errors import Problem, refusal
+from fullstop.rules.plan import Plan
+from fullstop.rules.schema import Generate, GenerateBatch
+from fullstop.runs import abandon, claim, many
+from fullstop.runs.admit import Admitted
+from fullstop.runs.reading import RunFilter
+from fullstop.runs.request import RunRequest
+from fullstop.runs.service import RunService
+from fullstop.store import brake, pages
+from fullstop.store.sql import among
+from fullstop.store.tables.rules import RuleLimits
+from fullstop.store.tables.runs import (
+    Batch,
+    Batches,
+    IdempotencyKey,
+    Markers,
+    MarkerState,
+    Runs,
+    RunStatus,
+    Steps,
+    StepState,
+)
+from fullstop.store.tx import Tx
+from fullstop.store.unit_of_work import UnitOfWork
+
+_AT_ONCE = 1000
+_OF_BATCH = select(Markers.run_id).where(col(Markers.batch_id) == bindparam("batch")).limit(_AT_ONCE)
+_HELD = _OF_BATCH.where(Markers.state == MarkerState.HELD)
+_RELEASED = _OF_BATCH.where(Markers.state != MarkerState.HELD)
+_NEXT_HELD = _HELD.where(col(Markers.run_id) > bindparam("after")).order_by(col(Markers.run_id))
+_HELD_BY_OTHERS = select(Markers.run_id).where(
+    among(Markers.job_id, "jobs"),
+    Markers.state == MarkerState.HELD,
+    col(Markers.batch_id) != bindparam("batch"),
+)
+
+
+def get(tx: Tx, batch_id: str) -> Batch:
+    if (batch := tx.get(Batch, batch_id)) is None:
+        raise refusal("unknown_batch", f"There is no batch {batch_id[:80]!r}.")
+    return batch
+
+
+def page(tx: Tx, rule: str | None, limit: int, cursor: str | None) -> tuple[list[Batch], str | None]:
+    return pages.newest_first(tx, Batch, [] if rule is None else [Batches.rule_id == rule], limit, cursor)
+
+
+async def generate(
+    service: RunService, rule_id: str, body: GenerateBatch, items: list[Generate], idempotency_key: str | None
+) -> tuple[str, list[Admitted | Problem]]:
+    _, current = await service.runtime.rules.current(rule_id, fresh=True)
+    batch_id = await _open(service, current, body.batch_id, idempotency_key)
+
+    def request_for(item: Generate, rule: RuleLimits, plan: Plan) -> Awaitable[RunRequest]:
+        reuse_seconds = 0 if item.force else body.reuse_seconds
+        labels = item.labels or body.labels
+        request = RunRequest(
+            rule, plan, item.key or "", labels, idempotency_key, reuse_seconds, batch_id, held=True
+        )
+        return service.preparer.prepare(request, item.inputs)
+
+    async def take_over(requests: list[RunRequest]) -> None:
+        job_ids = [request.job_id for request in requests if request.refusal is None]
+        await service.database.write(_take_over, batch_id, job_ids)
+
+    return batch_id, await many.admit_all(
+        service, rule_id, items, request_for, take_over if body.take_over else None
+    )
+
+
+async def _open(service: RunService, plan: Plan, batch_id: str | None, idempotency_key: str | None) -> str:
+    if batch_id is None:
+        key_id = idempotency_key and jsontext.digest(["batch", plan.rule_id, idempotency_key])
+        return await service.database.write(_create, clock.new_id(), plan, key_id)
+    batch = await service.database.read(get, batch_id)
+    if batch.rule_id != plan.rule_id:
+        raise refusal("other_rule", f"Batch {batch_id} belongs to rule {batch.rule_id}.")
+    return batch_id
+
+
+def _create(tx: Tx, batch_id: str, plan: Plan, key_id: str | None) -> str:
+    """A repeated request gets the batch it first got."""
+    if key_id:
+        tx.insert_new([IdempotencyKey(id=key_id, digest="", run_id=batch_id, created_at=clock.now())])
+        batch_id = tx.fetch(IdempotencyKey, [key_id])[key_id].run_id
+    provider = plan.arms[0].provider.name
+    tx.insert_new([Batch(id=batch_id, rule_id=plan.rule_id, provider=provider, width=brake.FIRST_WIDTH)])
+    return batch_id
+
+
+def _take_over(tx: Tx, batch_id: str, job_ids: list[str]) -> None:
+    """Cancel the runs that other batches still hold under these job ids. None of them has a call in flight."""
+    locked = UnitOfWork(tx).lock_runs(tx.column(_HELD_BY_OTHERS, jobs=job_ids, batch=batch_id))
+    if queued := [run.id for run in locked.values() if run.status is RunStatus.QUEUED and not run.in_line]:
+        abandon.cancel(tx, queued)
+
+
+async def cancel(service: RunService, batch_id: str) -> Batch:
+    await service.database.read(get, batch_id)
+    while await service.database.write(_cancel_some, batch_id):
+        pass
+    return await service.database.read(get, batch_id)
+
+
+def _cancel_some(tx: Tx, batch_id: str) -> bool:
+    """Held runs go first, so that none is released in place of a cancelled one."""
+    ids = tx.column(_HELD, batch=batch_id) or tx.column(_RELEASED, batch=batch_id)
+    abandon.cancel(tx, ids)
+    return bool(ids)
+
+
+async def resume(service: RunService, batch_id: str) -> tuple[Batch, many.Tally]:
+    """Go on under the rule as it is now, taking up the failed and cancelled runs too."""
+    database = service.database
+    _, plan = await service.runtime.rules.current((await database.read(get, batch_id)).rule_id, fresh=True)
+    after = ""
+    while ids := await database.read(lambda tx: tx.column(_NEXT_HELD, batch=batch_id, after=after)):  # noqa: B023
+        await database.write(_move_to, plan, ids)
+        after = ids[-1]
+    await database.write(_move_to, plan, await database.read(lambda tx: tx.column(_RELEASED, batch=batch_id)))
+    tally = await many.resume_matching(service, RunFilter(batch=batch_id), held=True)
+    await database.write(_release_brake, batch_id, plan)
+    service.runtime.batch_has_room.set()
+    return await database.read(get, batch_id), tally
+
+
+def _move_to(tx: Tx, plan: Plan, ids: list[str]) -> None:
+    """Put queued runs on another version, at the start of its chain."""
+    work = UnitOfWork(tx)
+    locked = work.lock_runs(ids).values()
+    queued = [run for run in locked if run.status is RunStatus.QUEUED and run.version != plan.version]
+    steps = claim.steps_of(tx, [run.id for run in queued if run.started_at])
+    # One that is partway ends on the version it began with, so that its steps fit together.
+    kept_a_step = {s.run_id for found in steps.values() for s in found if s.state is StepState.SUCCEEDED}
+    moved = [run for run in queued if not run.billed_calls and run.id not in kept_a_step]
+    for run in moved:
+        run.version, run.webhook = plan.version, plan.webhook
+    tx.update(moved, Runs.version, Runs.webhook)
+    tx.execute(delete(Steps).where(among(Steps.run_id, [run.id for run in moved if run.started_at])))
+    for run in moved:
+        if run.in_line:
+            work.hold(run)  # It may be waiting for an arm that the rule no longer has.
+    work.close()
+
+
+def _release_brake(tx: Tx, batch_id: str, plan: Plan) -> None:
+    batch = tx.fetch(Batch, [batch_id], lock=True)[batch_id]
+    batch.provider = plan.arms[0].provider.name
+    brake.release(batch)
+    tx.update([batch])

@@ -1,0 +1,162 @@
+"""Reading runs, each with its finished steps and its place in a line."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from sqlalchemy import Select, and_, func, literal_column, select
+from sqlalchemy.orm import aliased
+from sqlmodel import col
+
+from fullstop.common import clock, sizes
+from fullstop.errors import Problem, refusal
+from fullstop.store import pages
+from fullstop.store.rows import columns_of, shape_of
+from fullstop.store.sql import LIMIT, among, among_results, each, label
+from fullstop.store.tables.rules import RuleLimits, Rules
+from fullstop.store.tables.runs import (
+    LIVE,
+    Markers,
+    MarkerState,
+    Run,
+    Runs,
+    RunStatus,
+    StepOutput,
+    Steps,
+    StepState,
+    Wait,
+)
+from fullstop.store.tx import Tx
+
+
+@dataclass(slots=True)
+class RunRecord:
+    run: Run
+    steps: list[StepOutput] = field(default_factory=list)  # Those that have succeeded, in order.
+    wait: Wait | None = None
+
+    @property
+    def is_live(self) -> bool:
+        return self.run.status in LIVE
+
+
+@dataclass
+class RunFilter:
+    rule: str | None = None
+    status: RunStatus | None = None
+    key: str | None = None
+    batch: str | None = None
+    since: int | None = None
+    ids: list[str] | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+
+
+def unknown_run(run_id: str) -> Problem:
+    return refusal("unknown_run", f"There is no run {run_id[:80]!r}.")
+
+
+# One statement reads a run and its steps, so that they agree.
+_RECORDS = select(*columns_of(Run), *columns_of(StepOutput)).outerjoin_from(
+    Runs, Steps, and_(col(Steps.run_id) == Runs.id, col(Steps.state) == StepState.SUCCEEDED)
+)
+_BY_IDS = _RECORDS.where(among(Runs.id, "ids"))
+_JOB = each("jobs")
+_EARLIER = aliased(Runs)
+_LIVE_OR_LATEST = func.coalesce(
+    select(col(Markers.run_id)).where(col(Markers.job_id) == _JOB).scalar_subquery(),
+    select(func.max(_EARLIER.id)).where(col(_EARLIER.job_id) == _JOB).scalar_subquery(),
+)
+_LATEST = _RECORDS.where(
+    among_results(col(Runs.id), select(_LIVE_OR_LATEST).select_from(_JOB.table)),
+    select(~col(Rules.deleted)).where(col(Rules.id) == Runs.rule_id).scalar_subquery(),
+)
+_WITH_STATUS = select(col(Runs.id)).where(among(Runs.id, "ids"), among(Runs.status, "statuses"))
+_LIVE_COUNT = select(func.count()).select_from(select(col(Markers.job_id)).limit(LIMIT).subquery())
+# With fewer live runs than this, their markers are the quickest way to the queued ones.
+_FEW_LIVE = 5000
+
+
+def _records(tx: Tx, statement: Select[Any], **params: Any) -> dict[str, RunRecord]:
+    runs, steps = shape_of(Run), shape_of(StepOutput)
+    width = len(runs.names)
+    found: dict[str, RunRecord] = {}
+    for row in tx.execute(statement, **params):
+        record = found.get(row[0]) or found.setdefault(row[0], RunRecord(runs.row(row)))
+        if row[width] is not None:
+            record.steps.append(steps.row(row[width:]))
+    for record in found.values():
+        record.steps.sort(key=lambda step: step.position)
+    for wait in tx.fetch(Wait, (key for key, record in found.items() if record.run.in_line)).values():
+        found[wait.run_id].wait = wait
+    return found
+
+
+def by_id(tx: Tx, ids: Sequence[str]) -> dict[str, RunRecord]:
+    return _records(tx, _BY_IDS, ids=list(set(ids))) if ids else {}
+
+
+def each_by_id(tx: Tx, ids: list[str]) -> list[RunRecord | None]:
+    found = by_id(tx, ids)
+    return [found.get(run_id) for run_id in ids]
+
+
+def latest(tx: Tx, asked: list[tuple[str, str]]) -> list[tuple[bool, RunRecord | None]]:
+    """For each rule id and job id: whether the rule exists, and the live or latest run."""
+    found = _records(tx, _LATEST, jobs=list({job_id for _, job_id in asked}))
+    records = {record.run.job_id: record for record in found.values()}
+    rules = tx.fetch(RuleLimits, {rule_id for rule_id, job_id in asked if job_id not in records})
+    existing = {rule.id for rule in rules.values() if not rule.deleted}
+    return [(job_id in records or rule_id in existing, records.get(job_id)) for rule_id, job_id in asked]
+
+
+def with_status(tx: Tx, ids: list[str], statuses: list[RunStatus]) -> list[str]:
+    return tx.column(_WITH_STATUS, ids=ids, statuses=statuses)
+
+
+def live_count(tx: Tx, at_most: int) -> int:
+    return tx.value(_LIVE_COUNT, limit=at_most)
+
+
+def conditions(tx: Tx, wanted: RunFilter) -> list[Any]:
+    equal = ((Runs.rule_id, wanted.rule), (Runs.batch_id, wanted.batch), (Runs.status, wanted.status))
+    found: list[Any] = [
+        column == value for column, value in (*equal, (Runs.key, wanted.key)) if value is not None
+    ]
+    found += [label(Runs.labels, name) == value for name, value in wanted.labels.items()]
+    if wanted.ids is not None:
+        found.append(among(Runs.id, wanted.ids))
+    if wanted.since is not None:
+        found.append(Runs.id >= clock.first_id_at(wanted.since))
+    # The conditions below change no answer. They lead the planner to a small index.
+    if wanted.key:
+        found.append(col(Runs.key) != literal_column("''"))
+    if wanted.status in (RunStatus.FAILED, RunStatus.CANCELLED):
+        found.append(col(Runs.error).is_not(None))
+    if wanted.status is RunStatus.RUNNING:
+        found.append(
+            col(Runs.id).in_(select(col(Markers.run_id)).where(col(Markers.state) == MarkerState.RUNNING))
+        )
+    if wanted.status is RunStatus.QUEUED and live_count(tx, _FEW_LIVE) < _FEW_LIVE:
+        found.append(col(Runs.id).in_(select(col(Markers.run_id))))
+    return found
+
+
+def matching(tx: Tx, wanted: RunFilter, limit: int, cursor: str | None) -> tuple[list[Run], str | None]:
+    return pages.newest_first(tx, Run, conditions(tx, wanted), limit, cursor)
+
+
+def page(tx: Tx, wanted: RunFilter, limit: int, cursor: str | None) -> tuple[list[RunRecord], str | None]:
+    """It ends early once its runs hold `PAGE_BYTES`."""
+    listed = select(col(Runs.id), col(Runs.size)).where(*conditions(tx, wanted))
+    if cursor is not None:
+        listed = listed.where(col(Runs.id) < cursor)
+    ids: list[str] = []
+    room, cursor = sizes.PAGE_BYTES, None
+    for run_id, size in tx.rows(listed.order_by(col(Runs.id).desc()).limit(limit + 1)):
+        if room < 0 or len(ids) == limit:
+            cursor = ids[-1]
+            break
+        ids.append(run_id)
+        room -= size
+    found = by_id(tx, ids)
+    return [found[run_id] for run_id in ids], cursor

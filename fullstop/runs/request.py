@@ -1,0 +1,142 @@
+"""A request for a run, and what can be learned of it before any lock is taken."""
+
+import asyncio
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from fullstop.common import clock, jsontext
+from fullstop.common.group_commit import GroupCommit
+from fullstop.errors import Problem, TemplateError
+from fullstop.queues import job_id
+from fullstop.rules.plan import Plan
+from fullstop.rules.prompts import Prompt
+from fullstop.rules.sandbox import without_blocking
+from fullstop.runs import inputs, rendering, reuse
+from fullstop.runs.inputs import StoredInputs
+from fullstop.runtime import Runtime
+from fullstop.store.blobs import MissingBlob
+from fullstop.store.tables.rules import RuleLimits
+from fullstop.store.tables.runs import Run, RunKind, Step
+
+NO_INPUTS = StoredInputs("{}", inputs.NO_BLOBS, 2)
+
+
+@dataclass(slots=True)
+class RunRequest:
+    """Its run's id is made before the write, so that the write can be replayed."""
+
+    rule: RuleLimits  # As it was when the request was checked.
+    plan: Plan
+    key: str = ""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    idempotency_key: str | None = None
+    reuse_seconds: int | None = None  # None is the rule's own.
+    batch_id: str | None = None
+    held: bool = False  # True if it waits in SQL until its batch has room.
+    kind: RunKind = RunKind.GENERATE
+    resumes: Run | None = None
+    run_id: str = field(default_factory=clock.new_id)
+
+    # `Preparer.prepare` fills in the rest.
+    inputs: StoredInputs = NO_INPUTS
+    inputs_digest: str = ""  # Only with an idempotency key.
+    refusal: Problem | None = None  # Raised only if a new run is needed.
+    worst_case: int | None = None  # The least that the first step's arms need of a budget.
+    answers: list[Step] = field(default_factory=list)  # One for every step, or none.
+
+    job_id: str = field(init=False)
+    idempotency_id: str | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.job_id = job_id(self.plan.rule_id, self.key, probe=self.kind is not RunKind.GENERATE)
+        self.idempotency_id = self.idempotency_key and jsontext.digest([self.job_id, self.idempotency_key])
+
+    @property
+    def created_at(self) -> int:
+        return clock.time_of(self.run_id)
+
+    @property
+    def reuse_since(self) -> int:
+        if self.resumes:
+            return self.resumes.reuse_since
+        seconds = self.rule.reuse_seconds if self.reuse_seconds is None else self.reuse_seconds
+        return max(self.created_at - seconds * clock.SECOND, 0)
+
+    @property
+    def answered_by(self) -> str | None:
+        """The id of the one run that has all the answers, under the same names."""
+        run_ids = {answer.run_id for answer in self.answers}
+        same_names = [answer.name for answer in self.answers] == [step.name for step in self.plan.steps]
+        return run_ids.pop() if same_names and len(run_ids) == 1 else None
+
+
+def check(request: RunRequest, given: Mapping[str, Any], reasoners: set[str]) -> Prompt | None:
+    """Notes the request's refusal or worst case. Gives the first step's prompt, if it can be rendered."""
+    if request.kind is RunKind.HARD_PROBE:
+        return None  # It brings its own prompt.
+    try:
+        prompt = request.plan.check({**request.plan.defaults, **given})
+    except Problem as problem:
+        request.refusal = problem
+        return None
+    if request.kind is RunKind.GENERATE and not request.resumes:
+        costs = (
+            arm.worst_case(prompt, arm.cap(prompt.items, reasoners)) for arm in request.plan.steps[0].arms
+        )
+        request.worst_case = min((cost for cost in costs if cost is not None), default=None)
+    return prompt
+
+
+class Preparer:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._find = GroupCommit[list[str], Step | None](
+            lambda asked: runtime.database.read(reuse.newest_answers, asked)
+        )
+        self._loading = asyncio.Lock()
+
+    async def prepare(self, request: RunRequest, given: Mapping[str, Any]) -> RunRequest:
+        """Checks the templates, looks for answers to reuse, and stores large inputs."""
+        inline, parts = inputs.split(given)
+        if request.idempotency_key:
+            request.inputs_digest = jsontext.digest(given)
+        prompt = await self._check(request, given)
+        request.inputs = await inputs.store(self._runtime.blobs, request.run_id, inline, parts)
+        if prompt and request.reuse_since < request.created_at:
+            request.answers = await self._all_answers(request, {**request.plan.defaults, **given}, prompt)
+            if request.answers:
+                request.worst_case = None
+        return request
+
+    async def prepare_resume(self, request: RunRequest) -> RunRequest:
+        assert request.resumes
+        request.inputs = StoredInputs.of(request.resumes)
+        # One at a time, since a thousand runs' photos would not fit in memory together.
+        async with self._loading:
+            with suppress(MissingBlob):  # It has just been pruned, which admitting it will find.
+                await self._check(request, await inputs.load(self._runtime.blobs, request.inputs))
+        return request
+
+    async def _check(self, request: RunRequest, given: Mapping[str, Any]) -> Prompt | None:
+        return await without_blocking(check, request, given, self._runtime.rules.reasoners)
+
+    async def _all_answers(
+        self, request: RunRequest, values: Mapping[str, Any], prompt: Prompt
+    ) -> list[Step]:
+        """A worker finds the answers to only some steps by itself, so they are of no use here."""
+        answers: list[Step] = []
+        earlier: list[Step] = []
+        for position, step in enumerate(request.plan.steps):
+            try:
+                if position:
+                    prompt = await rendering.render(self._runtime.blobs, step, values, earlier)
+            except (TemplateError, MissingBlob):
+                return []
+            answer = await self._find(reuse.fingerprints(request.job_id, step, prompt, earlier))
+            if answer is None or not reuse.is_recent(answer, request.reuse_since):
+                return []
+            answers.append(answer)
+            earlier.append(reuse.kept(answer, request.run_id, step.name, position))
+        return answers

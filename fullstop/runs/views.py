@@ -1,0 +1,105 @@
+"""Runs and batches as users see them. `fullstop.client.results` declares the same shapes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from fullstop.common import clock, signing
+from fullstop.common.money import total_usd
+from fullstop.runs import inputs, outputs
+from fullstop.runs.reading import RunRecord
+from fullstop.store.blobs import BlobStore, MissingBlob
+from fullstop.store.tables.runs import Batch, OutputForm, RunKind, RunStatus, StepOutput
+
+Json = dict[str, Any]
+_LINK_HOURS = 24
+
+
+@dataclass(frozen=True, slots=True)
+class Links:
+    """Signed URLs, which need no key."""
+
+    base_url: str
+    secret: str
+
+    def image(self, run_id: str, step: str, index: int) -> str:
+        image_id = f"{run_id}.{step}.{index}"
+        return self._signed(f"/images/{image_id}", image_id)
+
+    def inputs(self, run_id: str) -> str:
+        return self._signed(f"/inputs/{run_id}", inputs_subject(run_id))
+
+    def _signed(self, path: str, subject: str) -> str:
+        # The same within an hour, so that browsers can cache a picture between polls.
+        expires = (clock.now() // clock.SECOND // 3600 + 1 + _LINK_HOURS) * 3600
+        return f"{self.base_url.rstrip('/')}{path}?token={signing.sign(self.secret, subject, expires)}"
+
+
+def inputs_subject(run_id: str) -> str:
+    return f"inputs:{run_id}"
+
+
+async def run(record: RunRecord, blobs: BlobStore, links: Links) -> Json:
+    """Stored JSON is passed through as it is, so the result is for `orjson.dumps`."""
+    row, wait = record.run, record.wait
+    try:
+        shown_outputs = {step.name: await _output(step, blobs, links) for step in record.steps}
+    except MissingBlob:
+        shown_outputs, row = {}, row.clone()
+        row.pruned = True  # It was pruned after its row was read.
+    return {
+        "id": row.id,
+        "rule_id": row.rule_id,
+        "rule_version": row.version,
+        "key": row.key or None,
+        "labels": orjson.Fragment(row.labels),
+        "job_id": row.job_id,
+        "batch_id": row.batch_id,
+        "probe": row.kind is not RunKind.GENERATE,
+        "resumed_from": row.resumed_from,
+        "resumed_as": row.resumed_as,
+        "status": row.status,
+        "waiting": {"reason": wait.reason, "message": wait.message} if wait and not wait.released else None,
+        "inputs": orjson.Fragment(row.inputs),
+        "inputs_url": None if row.input_blobs == inputs.NO_BLOBS else links.inputs(row.id),
+        "created_at": clock.rfc3339(row.created_at),
+        "started_at": clock.rfc3339(row.started_at),
+        "finished_at": clock.rfc3339(row.finished_at),
+        "outputs": shown_outputs,
+        "cost_usd": total_usd(row.cost, row.unpriced_calls),
+        "unpriced_calls": row.unpriced_calls,
+        "pruned": row.pruned,
+        "error": row.error and orjson.Fragment(row.error),
+    }
+
+
+async def _output(step: StepOutput, blobs: BlobStore, links: Links) -> Any:
+    if step.form is not OutputForm.IMAGES:
+        return orjson.Fragment(await outputs.json_text(blobs, step))
+    return [
+        {"url": links.image(step.run_id, step.name, index), "media_type": image.media_type}
+        for index, image in enumerate(outputs.images(step))
+    ]
+
+
+def batch(row: Batch) -> Json:
+    paused = row.paused and row.queued > 0
+    counts = {
+        RunStatus.QUEUED: row.queued,
+        RunStatus.RUNNING: row.running,
+        RunStatus.SUCCEEDED: row.succeeded,
+        RunStatus.FAILED: row.failed,
+        RunStatus.CANCELLED: row.cancelled,
+    }
+    return {
+        "id": row.id,
+        "rule_id": row.rule_id,
+        "status": "paused" if paused else "running" if row.queued + row.running else "finished",
+        "paused_reason": row.pause_reason if paused else None,
+        "total": sum(counts.values()),
+        "counts": {status.value: count for status, count in counts.items()},
+        "cost_usd": total_usd(row.cost, row.unpriced_calls),
+        "unpriced_calls": row.unpriced_calls,
+        "created_at": clock.rfc3339(clock.time_of(row.id)),
+    }

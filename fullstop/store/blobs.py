@@ -1,0 +1,130 @@
+"""Blobs: large values, stored once by content hash, in commits of their own.
+
+A blob is stored together with a row that says which run uses it, before the commit that names it. Both storing
+and removing lock the blob's row, so a blob that a run uses is never removed.
+"""
+
+import asyncio
+import hashlib
+import logging
+from collections.abc import Collection
+
+from sqlalchemy import delete, exists
+from sqlmodel import col, select
+
+from fullstop.common import clock
+from fullstop.errors import refusal
+from fullstop.settings import Settings
+from fullstop.store.bucket import Bucket, BucketError
+from fullstop.store.database import Database
+from fullstop.store.pools import BLOB
+from fullstop.store.sql import among
+from fullstop.store.tables.blobs import Blob, BlobInfo, BlobPlace, Blobs, BlobUse, BlobUses
+from fullstop.store.tx import Tx
+
+log = logging.getLogger(__name__)
+_USED_BY = select(BlobUses.blob_id).where(among(BlobUses.run_id, "runs"))
+_STILL_USED = select(Blobs.id).where(
+    among(Blobs.id, "ids"), exists().where(col(BlobUses.blob_id) == Blobs.id)
+)
+_DELETING = select(Blobs.id).where(Blobs.place == BlobPlace.DELETING)
+
+
+class MissingBlob(Exception):
+    """The blob has been pruned."""
+
+
+class BlobStore:
+    def __init__(self, database: Database, settings: Settings) -> None:
+        self._database = database
+        self.bucket = Bucket(settings.blob_url, settings.bucket_options()) if settings.blob_url else None
+
+    async def put(self, run_id: str, data: bytes, retry_forever: bool = False) -> str:
+        """Gives the blob's id. If the bucket fails, the value goes to the database, so that it is not lost."""
+        blob_id = await asyncio.to_thread(id_of, data)
+        blob = Blob(id=blob_id, place=BlobPlace.DATABASE, size=len(data), data=data)
+        if self.bucket:
+            key = f"{blob_id}.{clock.new_id()}"
+            upload = Blob(id=blob_id, place=BlobPlace.UPLOADING, size=len(data), object_key=key)
+            found = await self._database.run(BLOB, _store, run_id, upload, retry_forever=retry_forever)
+            if found.place is not BlobPlace.UPLOADING:
+                return blob_id
+            try:
+                await self.bucket.put(found.object_key, data)
+                blob = Blob(id=blob_id, place=BlobPlace.BUCKET, size=len(data), object_key=found.object_key)
+            except BucketError as error:
+                fields = {"reason": str(error), "fix": "check FULLSTOP_BLOB_URL; the database took the value"}
+                log.warning("bucket_unavailable", extra={"fields": fields})
+        await self._database.run(BLOB, _store, run_id, blob, retry_forever=retry_forever)
+        return blob_id
+
+    async def get(self, blob_id: str) -> bytes:
+        blob = await self._database.run(BLOB, lambda tx: tx.get(Blob, blob_id))
+        if blob is None:
+            raise MissingBlob(blob_id)
+        if blob.place is BlobPlace.DATABASE:
+            return blob.data
+        try:
+            return await self._bucket().get(blob.object_key)
+        except BucketError as error:
+            detail = f"The bucket did not give a stored value ({error}). Check FULLSTOP_BLOB_URL."
+            raise refusal("bucket_unavailable", detail) from None
+
+    async def share(self, run_id: str, blob_ids: Collection[str]) -> bool:
+        """Keep another run's blobs for this one too. False if one has been pruned."""
+        return await self._database.run(BLOB, share, run_id, blob_ids)
+
+    async def release(self, run_ids: list[str]) -> None:
+        """Remove the blobs that only these runs use."""
+        await self._delete_objects(await self._database.run(BLOB, release, run_ids))
+
+    async def finish_deleting(self) -> None:
+        """Remove from the bucket the objects of blobs that were released."""
+        await self._delete_objects(await self._database.report(lambda tx: tx.column(_DELETING)))
+
+    async def _delete_objects(self, keys: list[str]) -> None:
+        for key in keys:
+            try:
+                await self._bucket().delete(key)
+            except BucketError as error:
+                detail = f"The bucket did not delete a value ({error}). The next prune tries again."
+                raise refusal("bucket_unavailable", detail) from None
+        if keys:
+            await self._database.run(BLOB, lambda tx: tx.delete(Blob, keys))
+
+    def _bucket(self) -> Bucket:
+        if self.bucket is None:
+            raise BucketError("none is set here")
+        return self.bucket
+
+
+def id_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _store(tx: Tx, run_id: str, blob: Blob) -> BlobInfo:
+    """Gives the blob's row as it now is."""
+    tx.insert_new([BlobUse(run_id=run_id, blob_id=blob.id)])
+    while (found := tx.get(BlobInfo, blob.id, lock=True)) is None:
+        tx.insert_new([blob])
+    if found.place is BlobPlace.UPLOADING and blob.place is not BlobPlace.UPLOADING:
+        tx.update([blob], Blobs.place, Blobs.data)
+    return found
+
+
+def share(tx: Tx, run_id: str, blob_ids: Collection[str]) -> bool:
+    found = tx.fetch(BlobInfo, blob_ids, lock=True)
+    tx.insert_new(BlobUse(run_id=run_id, blob_id=blob_id) for blob_id in found)
+    return len(found) == len(set(blob_ids))
+
+
+def release(tx: Tx, run_ids: list[str]) -> list[str]:
+    """Gives the keys of the objects that are left to delete from the bucket."""
+    blobs = tx.fetch(BlobInfo, set(tx.column(_USED_BY, runs=run_ids)), lock=True)
+    tx.execute(delete(BlobUses).where(among(BlobUses.run_id, run_ids)))
+    for blob_id in tx.column(_STILL_USED, ids=list(blobs)):
+        del blobs[blob_id]
+    tx.delete(Blob, blobs)
+    keys = [blob.object_key for blob in blobs.values() if blob.object_key]
+    tx.insert(Blob(id=key, place=BlobPlace.DELETING, size=0) for key in keys)
+    return keys

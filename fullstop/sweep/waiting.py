@@ -1,0 +1,26 @@
+"""Putting waiting runs back on the queue as they become able to move."""
+
+from fullstop.common.background import wait_for
+from fullstop.limits.release import release
+from fullstop.runtime import Runtime
+
+# Much of what runs wait for changes with time or in another process, so it is looked at this often.
+_POLL_SECONDS = 0.1
+
+
+async def release_waiting(runtime: Runtime) -> None:
+    """It goes on until no run waits."""
+    runtime.has_waiting_runs = True
+    try:
+        while await release_once(runtime):
+            await wait_for(runtime.line_may_move, _POLL_SECONDS)
+            runtime.line_may_move.clear()
+    finally:
+        runtime.has_waiting_runs = False
+
+
+async def release_once(runtime: Runtime) -> bool:
+    """False if no run waits."""
+    released = await runtime.database.write(release, runtime.settings)
+    await runtime.queue.enqueue(released.jobs)
+    return released.any_waiting
