@@ -1,115 +1,237 @@
 """The first schema."""
 
-from typing import Any
-
 import sqlalchemy as sa
 from alembic import op
+
+from fullstop.store.tables.base import TEXT, where
 
 revision = "0001"
 down_revision = None
 
-_TYPES: dict[str, Any] = {
-    "text": sa.Text().with_variant(sa.Text(collation="C"), "postgresql"),
-    "int": sa.BigInteger(),
-    "bool": sa.Boolean(),
-    "bytes": sa.LargeBinary(),
-}
-
-
-def _table(name: str, columns: str, **options: Any) -> None:
-    """A column is `name:type`, with `!` after it for the primary key and `?` if it can be NULL."""
-    made = []
-    for column in columns.split():
-        label, kind = column.rstrip("!?").split(":")
-        made.append(
-            sa.Column(
-                label,
-                _TYPES[kind],
-                primary_key=column[-1] == "!",
-                nullable=column[-1] == "?",
-                autoincrement=False,
-            )
-        )
-    op.create_table(name, *made, **options)
-
-
-def _index(name: str, table: str, columns: str, where: str | None = None) -> None:
-    condition = sa.text(where) if where else None
-    op.create_index(name, table, columns.split(), postgresql_where=condition, sqlite_where=condition)
-
 
 def upgrade() -> None:
-    _table(
+    op.create_table(
         "rules",
-        "id:text! position:text spec:text version:text daily_cap:int? daily_budget:int? timezone:text"
-        " reuse_seconds:int schedule:text? next_run_at:int? last_tick:text? skipped_ticks:int deleted:bool"
-        " updated_at:int",
+        sa.Column("id", TEXT, primary_key=True),
+        sa.Column("position", TEXT, nullable=False),
+        sa.Column("spec", TEXT, nullable=False),
+        sa.Column("version", TEXT, nullable=False),
+        sa.Column("daily_cap", sa.BigInteger),
+        sa.Column("daily_budget", sa.BigInteger),
+        sa.Column("timezone", TEXT, nullable=False),
+        sa.Column("reuse_seconds", sa.BigInteger, nullable=False),
+        sa.Column("schedule", TEXT),
+        sa.Column("next_run_at", sa.BigInteger),
+        sa.Column("last_tick", TEXT),
+        sa.Column("skipped_ticks", sa.BigInteger, nullable=False),
+        sa.Column("deleted", sa.Boolean, nullable=False),
+        sa.Column("updated_at", sa.BigInteger, nullable=False),
     )
-    _index("rules_due", "rules", "next_run_at", "next_run_at IS NOT NULL")
-    _index("rules_listed", "rules", "position")
-    _table("versions", "id:text! rule_id:text source:text")
-    _table(
+    op.create_index("rules_due", "rules", ["next_run_at"], **where("next_run_at IS NOT NULL"))
+    op.create_index("rules_listed", "rules", ["position"])
+    op.create_table(
+        "versions",
+        sa.Column("id", TEXT, primary_key=True),
+        sa.Column("rule_id", TEXT, nullable=False),
+        sa.Column("source", TEXT, nullable=False),
+    )
+    op.create_table(
         "runs",
-        "id:text! rule_id:text key:text job_id:text version:text probe:text? status:text digest:text?"
-        " labels:text batch_id:text? resumed_from:text? resumed_as:text? webhook:text? day:text"
-        " claim:text? cost:int unpriced_calls:int billed_calls:int size:int created_at:int started_at:int?"
-        " finished_at:int? error:text? images:text outputs:text inputs:text",
+        sa.Column("id", TEXT, primary_key=True),
+        sa.Column("rule_id", TEXT, nullable=False),
+        sa.Column("key", TEXT, nullable=False),
+        sa.Column("job_id", TEXT, nullable=False),
+        sa.Column("version", TEXT, nullable=False),
+        sa.Column("probe", TEXT),
+        sa.Column("status", TEXT, nullable=False),
+        sa.Column("digest", TEXT),
+        sa.Column("labels", TEXT, nullable=False),
+        sa.Column("batch_id", TEXT),
+        sa.Column("resumed_from", TEXT),
+        sa.Column("resumed_as", TEXT),
+        sa.Column("webhook", TEXT),
+        sa.Column("day", TEXT, nullable=False),
+        sa.Column("claim", TEXT),
+        sa.Column("cost", sa.BigInteger, nullable=False),
+        sa.Column("unpriced_calls", sa.BigInteger, nullable=False),
+        sa.Column("billed_calls", sa.BigInteger, nullable=False),
+        sa.Column("size", sa.BigInteger, nullable=False),
+        sa.Column("created_at", sa.BigInteger, nullable=False),
+        sa.Column("started_at", sa.BigInteger),
+        sa.Column("finished_at", sa.BigInteger),
+        sa.Column("error", TEXT),
+        sa.Column("images", TEXT, nullable=False),
+        sa.Column("outputs", TEXT, nullable=False),
+        sa.Column("inputs", TEXT, nullable=False),
     )
-    _index("runs_failed", "runs", "id", "error IS NOT NULL")
-    _index("runs_of_batch", "runs", "batch_id id", "batch_id IS NOT NULL")
-    _index("runs_of_inputs", "runs", "digest id")
-    _index("runs_of_job", "runs", "job_id id")
-    _index("runs_of_key", "runs", "key id", "key <> ''")
-    _index("runs_of_rule", "runs", "rule_id id")
-    _table(
+    op.create_index("runs_failed", "runs", ["id"], **where("error IS NOT NULL"))
+    op.create_index("runs_of_batch", "runs", ["batch_id", "id"], **where("batch_id IS NOT NULL"))
+    op.create_index("runs_of_inputs", "runs", ["digest", "id"])
+    op.create_index("runs_of_job", "runs", ["job_id", "id"])
+    op.create_index("runs_of_key", "runs", ["key", "id"], **where("key <> ''"))
+    op.create_index("runs_of_rule", "runs", ["rule_id", "id"])
+    op.create_table(
         "markers",
-        "job_id:text! run_id:text rule_id:text key:text state:text batch_id:text? worker_id:text?"
-        " enqueued_at:int",
+        sa.Column("job_id", TEXT, primary_key=True),
+        sa.Column("run_id", TEXT, nullable=False),
+        sa.Column("rule_id", TEXT, nullable=False),
+        sa.Column("key", TEXT, nullable=False),
+        sa.Column("state", TEXT, nullable=False),
+        sa.Column("batch_id", TEXT),
+        sa.Column("worker_id", TEXT),
+        sa.Column("enqueued_at", sa.BigInteger, nullable=False),
     )
-    _index("markers_held", "markers", "batch_id run_id", "state = 'held'")
-    _index("markers_queued", "markers", "enqueued_at", "state = 'queued'")
-    _index("markers_released", "markers", "batch_id", "batch_id IS NOT NULL AND state <> 'held'")
-    _index("markers_running", "markers", "worker_id", "state = 'running'")
-    _table(
+    op.create_index("markers_held", "markers", ["batch_id", "run_id"], **where("state = 'held'"))
+    op.create_index("markers_queued", "markers", ["enqueued_at"], **where("state = 'queued'"))
+    op.create_index(
+        "markers_released", "markers", ["batch_id"], **where("batch_id IS NOT NULL AND state <> 'held'")
+    )
+    op.create_index("markers_running", "markers", ["worker_id"], **where("state = 'running'"))
+    op.create_table(
         "calls",
-        "id:text! run_id:text rule_id:text key:text labels:text step:text outcome:text provider:text"
-        " model:text finish_reason:text? max_tokens:int? items:int? input_tokens:int? cached_tokens:int?"
-        " output_tokens:int? reasoning_tokens:int? cost:int? reserved:int latency_ms:int? request_id:text?"
-        " day:text gated:bool settled:bool created_at:int blocks:text? message:text? rejected_text:text?",
+        sa.Column("id", TEXT, primary_key=True),
+        sa.Column("run_id", TEXT, nullable=False),
+        sa.Column("rule_id", TEXT, nullable=False),
+        sa.Column("key", TEXT, nullable=False),
+        sa.Column("labels", TEXT, nullable=False),
+        sa.Column("step", TEXT, nullable=False),
+        sa.Column("outcome", TEXT, nullable=False),
+        sa.Column("provider", TEXT, nullable=False),
+        sa.Column("model", TEXT, nullable=False),
+        sa.Column("finish_reason", TEXT),
+        sa.Column("max_tokens", sa.BigInteger),
+        sa.Column("items", sa.BigInteger),
+        sa.Column("input_tokens", sa.BigInteger),
+        sa.Column("cached_tokens", sa.BigInteger),
+        sa.Column("output_tokens", sa.BigInteger),
+        sa.Column("reasoning_tokens", sa.BigInteger),
+        sa.Column("cost", sa.BigInteger),
+        sa.Column("reserved", sa.BigInteger, nullable=False),
+        sa.Column("latency_ms", sa.BigInteger),
+        sa.Column("request_id", TEXT),
+        sa.Column("day", TEXT, nullable=False),
+        sa.Column("gated", sa.Boolean, nullable=False),
+        sa.Column("settled", sa.Boolean, nullable=False),
+        sa.Column("created_at", sa.BigInteger, nullable=False),
+        sa.Column("blocks", TEXT),
+        sa.Column("message", TEXT),
+        sa.Column("rejected_text", TEXT),
     )
-    _index("calls_failed", "calls", "id", "message IS NOT NULL")
-    _index("calls_of_rule", "calls", "rule_id id")
-    _index("calls_of_run", "calls", "run_id")
-    _table("days", "id:text! runs:int started:int spent:int reserved:int")
-    _table("gates", "id:text! in_flight:int next_at:int spacing:int slowed_at:int")
-    _table(
+    op.create_index("calls_failed", "calls", ["id"], **where("message IS NOT NULL"))
+    op.create_index("calls_of_rule", "calls", ["rule_id", "id"])
+    op.create_index("calls_of_run", "calls", ["run_id"])
+    op.create_table(
+        "days",
+        sa.Column("id", TEXT, primary_key=True),
+        sa.Column("runs", sa.BigInteger, nullable=False),
+        sa.Column("started", sa.BigInteger, nullable=False),
+        sa.Column("spent", sa.BigInteger, nullable=False),
+        sa.Column("reserved", sa.BigInteger, nullable=False),
+    )
+    op.create_table(
+        "gates",
+        sa.Column("id", TEXT, primary_key=True),
+        sa.Column("in_flight", sa.BigInteger, nullable=False),
+        sa.Column("next_at", sa.BigInteger, nullable=False),
+        sa.Column("spacing", sa.BigInteger, nullable=False),
+        sa.Column("slowed_at", sa.BigInteger, nullable=False),
+    )
+    op.create_table(
         "batches",
-        "id:text! rule_id:text provider:text queued:int running:int succeeded:int failed:int"
-        " cancelled:int cost:int unpriced_calls:int width:int recent:text paused:text?",
+        sa.Column("id", TEXT, primary_key=True),
+        sa.Column("rule_id", TEXT, nullable=False),
+        sa.Column("provider", TEXT, nullable=False),
+        sa.Column("queued", sa.BigInteger, nullable=False),
+        sa.Column("running", sa.BigInteger, nullable=False),
+        sa.Column("succeeded", sa.BigInteger, nullable=False),
+        sa.Column("failed", sa.BigInteger, nullable=False),
+        sa.Column("cancelled", sa.BigInteger, nullable=False),
+        sa.Column("cost", sa.BigInteger, nullable=False),
+        sa.Column("unpriced_calls", sa.BigInteger, nullable=False),
+        sa.Column("width", sa.BigInteger, nullable=False),
+        sa.Column("recent", TEXT, nullable=False),
+        sa.Column("paused", TEXT),
     )
-    _index("batches_active", "batches", "id", "queued + running > 0")
-    _table("workers", "id:text! concurrency:int lease_until:int")
-    _table("requests", "id:text! digest:text run_id:text created_at:int")
-    _index("requests_by_age", "requests", "created_at")
-    _table("images", "id:text! run_id:text media_type:text data:bytes")
-    _index("images_of_run", "images", "run_id")
-    _table("deliveries", "run_id:text! attempts:int due_at:int")
-    _index("deliveries_due", "deliveries", "due_at")
-    _table("deltas", "id:text! entries:text")
-    _table(
+    op.create_index("batches_active", "batches", ["id"], **where("queued + running > 0"))
+    op.create_table(
+        "workers",
+        sa.Column("id", TEXT, primary_key=True),
+        sa.Column("concurrency", sa.BigInteger, nullable=False),
+        sa.Column("lease_until", sa.BigInteger, nullable=False),
+    )
+    op.create_table(
+        "requests",
+        sa.Column("id", TEXT, primary_key=True),
+        sa.Column("digest", TEXT, nullable=False),
+        sa.Column("run_id", TEXT, nullable=False),
+        sa.Column("created_at", sa.BigInteger, nullable=False),
+    )
+    op.create_index("requests_by_age", "requests", ["created_at"])
+    op.create_table(
+        "images",
+        sa.Column("id", TEXT, primary_key=True),
+        sa.Column("run_id", TEXT, nullable=False),
+        sa.Column("media_type", TEXT, nullable=False),
+        sa.Column("data", sa.LargeBinary, nullable=False),
+    )
+    op.create_index("images_of_run", "images", ["run_id"])
+    op.create_table(
+        "deliveries",
+        sa.Column("run_id", TEXT, primary_key=True),
+        sa.Column("attempts", sa.BigInteger, nullable=False),
+        sa.Column("due_at", sa.BigInteger, nullable=False),
+    )
+    op.create_index("deliveries_due", "deliveries", ["due_at"])
+    op.create_table(
+        "deltas",
+        sa.Column("id", TEXT, primary_key=True),
+        sa.Column("entries", TEXT, nullable=False),
+    )
+    op.create_table(
         "rollups",
-        "cube:text! period:int! rule_id:text! step:text! provider:text! model:text! outcome:text!"
-        " label:text! calls:int input_tokens:int output_tokens:int reasoning_tokens:int cost:int"
-        " wasted_cost:int unpriced_calls:int latency_ms:int",
+        sa.Column("cube", TEXT, primary_key=True),
+        sa.Column("period", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("rule_id", TEXT, primary_key=True),
+        sa.Column("step", TEXT, primary_key=True),
+        sa.Column("provider", TEXT, primary_key=True),
+        sa.Column("model", TEXT, primary_key=True),
+        sa.Column("outcome", TEXT, primary_key=True),
+        sa.Column("label", TEXT, primary_key=True),
+        sa.Column("calls", sa.BigInteger, nullable=False),
+        sa.Column("input_tokens", sa.BigInteger, nullable=False),
+        sa.Column("output_tokens", sa.BigInteger, nullable=False),
+        sa.Column("reasoning_tokens", sa.BigInteger, nullable=False),
+        sa.Column("cost", sa.BigInteger, nullable=False),
+        sa.Column("wasted_cost", sa.BigInteger, nullable=False),
+        sa.Column("unpriced_calls", sa.BigInteger, nullable=False),
+        sa.Column("latency_ms", sa.BigInteger, nullable=False),
         sqlite_with_rowid=False,
     )
-    _table(
+    op.create_table(
         "peaks",
-        "day:int! rule_id:text! step:text! provider:text! model:text! outcome:text! max_tokens:int!"
-        " items:int! calls:int output_tokens:int reasoning_tokens:int peak:int last_at:int",
+        sa.Column("day", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("rule_id", TEXT, primary_key=True),
+        sa.Column("step", TEXT, primary_key=True),
+        sa.Column("provider", TEXT, primary_key=True),
+        sa.Column("model", TEXT, primary_key=True),
+        sa.Column("outcome", TEXT, primary_key=True),
+        sa.Column("max_tokens", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("items", sa.BigInteger, primary_key=True, autoincrement=False),
+        sa.Column("calls", sa.BigInteger, nullable=False),
+        sa.Column("output_tokens", sa.BigInteger, nullable=False),
+        sa.Column("reasoning_tokens", sa.BigInteger, nullable=False),
+        sa.Column("peak", sa.BigInteger, nullable=False),
+        sa.Column("last_at", sa.BigInteger, nullable=False),
     )
-    _table("reasoners", "model:text!")
-    _table("secrets", "id:text! value:text")
+    op.create_table(
+        "reasoners",
+        sa.Column("model", TEXT, primary_key=True),
+    )
+    op.create_table(
+        "secrets",
+        sa.Column("id", TEXT, primary_key=True),
+        sa.Column("value", TEXT, nullable=False),
+    )
     if op.get_bind().dialect.name == "postgresql":
         # Room on the page lets a row be updated in place.
         for table, fill in (("runs", 70), ("calls", 80), ("rollups", 80), ("days", 20), ("batches", 20)):
