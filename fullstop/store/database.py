@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
@@ -38,6 +39,7 @@ class Database:
         self._driver = Sqlite(url) if url.startswith("sqlite") else Postgres(url, settings.lease_seconds)
         # When contact was last found broken, by the monotonic clock.
         self.failed_at = time.monotonic()
+        self._warned_at = -math.inf
 
     async def read(self, work: Callable[[Tx, *Args], T], *args: *Args) -> T:
         return await self.run(READ, work, *args)
@@ -53,7 +55,7 @@ class Database:
     ) -> T:
         """Run `work` in a transaction, again if the connection fails, so it must be safe to replay.
 
-        Patient work outwaits an outage. Other work raises `Unavailable` after three quick tries.
+        With `retry_forever` it outwaits an outage. Otherwise it raises `Unavailable` after three quick tries.
         """
         tries, started = 0, time.monotonic()
 
@@ -69,12 +71,14 @@ class Database:
                     raise
                 self.failed_at = time.monotonic()
                 tries += 1
-                if not retry_forever and (tries == 3 or self.failed_at - started > 2):
-                    raise Unavailable(error) from None
-                if tries == 3:
+                gives_up = tries == 3 or self.failed_at - started > 2
+                if gives_up and self.failed_at - self._warned_at > 10:
+                    self._warned_at = self.failed_at
                     log.warning(
                         "database_unavailable", extra={"fields": {"reason": Unavailable.reason_of(error)}}
                     )
+                if gives_up and not retry_forever:
+                    raise Unavailable(error) from None
             await asyncio.sleep(min(0.05 * (tries - 1), 0.5))
 
     async def with_sqlalchemy(self, work: Callable[[Connection], T]) -> T:

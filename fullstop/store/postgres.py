@@ -4,10 +4,11 @@ import asyncio
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import asyncpg
 from sqlalchemy import Connection, NullPool, Text, bindparam, func, select
+from sqlalchemy.dialects.postgresql.asyncpg import PGDialect_asyncpg
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.util import await_, greenlet_spawn
 
@@ -17,15 +18,24 @@ from fullstop.store.pools import REPORT, Pool
 from fullstop.store.tx import Tx
 
 T = TypeVar("T")
-# Connection trouble, deadlock, lack of room, shutdown, I/O, a read-only standby, a frozen session.
-_TRANSIENT_STATES = ("08", "40", "53", "57", "58", "25006", "25P03")
+# Connection trouble, a refused login, deadlock, lack of room, a lock or a database that is not available, shutdown,
+# I/O, a read-only standby, a frozen session.
+_TRANSIENT_STATES = ("08", "28", "3D", "40", "53", "55", "57", "58", "25006", "25P03")
 _ADVISORY_LOCK = select(func.pg_advisory_xact_lock(func.hashtext(bindparam("name", type_=Text))))
-_FOR_REPORTS = "SET plan_cache_mode = force_custom_plan; SET work_mem = '64MB'"
+_FOR_REPORTS = {"plan_cache_mode": "force_custom_plan", "work_mem": "'64MB'"}
 # All other statements find rows by key. A plan made while a table was empty would go on scanning it.
-_FOR_KEYS = (
-    "SET enable_seqscan = off; SET enable_hashjoin = off; SET enable_mergejoin = off;"
-    " SET enable_bitmapscan = off; SET plan_cache_mode = force_generic_plan"
-)
+_FOR_KEYS = {
+    **dict.fromkeys(("enable_seqscan", "enable_hashjoin", "enable_mergejoin", "enable_bitmapscan"), "off"),
+    "plan_cache_mode": "force_generic_plan",
+}
+_BEGIN_WRITE = "BEGIN ISOLATION LEVEL READ COMMITTED"
+
+
+class _Connections(NamedTuple):
+    pool: Any
+    # Both are empty for work that needs no transaction.
+    begin: str
+    commit: str
 
 
 class Postgres:
@@ -34,49 +44,93 @@ class Postgres:
         url = re.sub(r"(?<=[?&])channel_binding=\w+&?", "", url).rstrip("?&")
         self._dsn = re.sub(r"^[\w+]+", "postgresql", url)
         self._frozen_ms = int(1000 * min(max(lease_seconds / 2, 2), 10))
-        self._pools: dict[Pool, Any] = {}
+        self._is_pooled: bool | None = None
+        self._pools: dict[Pool, _Connections] = {}
 
     async def run(self, pool: Pool, work: Callable[[Tx], T]) -> T:
-        connections = self._pools.get(pool) or await self._open(pool)
-        async with asyncio.timeout(pool.seconds), connections.acquire() as connection:
-            try:
-                return await greenlet_spawn(_PostgresTx(connection).perform, work, pool.writes)
-            except BaseException as error:
-                # Hanging up rolls back too, and does not wait on a server that may be frozen.
-                if pool.writes or not isinstance(error, Problem):
-                    with suppress(asyncpg.InterfaceError):
-                        connection.terminate()
-                raise
+        async with asyncio.timeout(pool.seconds):
+            connections = self._pools.get(pool) or await self._open(pool)
+            async with connections.pool.acquire() as connection:
+                try:
+                    return await greenlet_spawn(_PostgresTx(connection).perform, work, connections)
+                except BaseException as error:
+                    # Hanging up rolls back too, and does not wait on a server that may be frozen.
+                    if connections.begin or not isinstance(error, Problem):
+                        with suppress(asyncpg.InterfaceError):
+                            connection.terminate()
+                    raise
 
-    async def _open(self, pool: Pool) -> Any:
+    async def _open(self, pool: Pool) -> _Connections:
+        if self._is_pooled is None:
+            self._is_pooled = await self._find_pooler()
+        # A frozen process must not keep its locks.
+        settings = {"idle_in_transaction_session_timeout": str(self._frozen_ms)}
+        if self._is_pooled:
+            connections = await self._through_a_pooler(pool, settings)
+        else:
+            connections = await self._direct(pool, settings)
+        return self._pools.setdefault(pool, connections)
+
+    async def _find_pooler(self) -> bool:
+        """A pooler gives its clients a process id of its own."""
+        connection = await self._connect()
+        try:
+            return bool(connection.get_server_pid() != await connection.fetchval("SELECT pg_backend_pid()"))
+        finally:
+            await connection.close()
+
+    async def _direct(self, pool: Pool, settings: dict[str, str]) -> _Connections:
+        settings = settings | {"jit": "off"} | (_FOR_REPORTS if pool is REPORT else _FOR_KEYS)
+
         async def set_up(connection: Any) -> None:
-            # A frozen process must not keep its locks.
-            shared = f"SET jit = off; SET idle_in_transaction_session_timeout = {self._frozen_ms}"
-            await connection.execute(f"{shared}; {_FOR_REPORTS if pool is REPORT else _FOR_KEYS}")
+            await connection.execute("; ".join(f"SET {name} = {value}" for name, value in settings.items()))
 
-        async def keep_settings(_: Any) -> None:
+        opened = await self._create_pool(pool, init=set_up, statement_cache_size=500)
+        return _Connections(opened, _BEGIN_WRITE, "COMMIT") if pool.writes else _Connections(opened, "", "")
+
+    async def _through_a_pooler(self, pool: Pool, settings: dict[str, str]) -> _Connections:
+        """Other clients get the same sessions, so no setting or named statement may outlast a transaction.
+
+        Each statement is then planned for its values and for the tables as they are, and needs no planner setting.
+        """
+        opened = await self._create_pool(pool, statement_cache_size=0)
+        if not pool.writes and pool is not REPORT:
+            return _Connections(opened, "", "")
+        settings = settings | (_FOR_REPORTS if pool is REPORT else {})
+        begin = "; ".join(
+            [_BEGIN_WRITE, *(f"SET LOCAL {name} = {value}" for name, value in settings.items())]
+        )
+        # asyncpg sets `jit` for the session when it first meets a type.
+        return _Connections(opened, begin, "RESET jit; COMMIT")
+
+    async def _create_pool(self, pool: Pool, **options: Any) -> Any:
+        async def keep_as_it_is(_: Any) -> None:
             pass
 
-        connections = await asyncpg.create_pool(
-            self._dsn,
-            min_size=0,
-            max_size=pool.connections,
-            init=set_up,
-            reset=keep_settings,
-            timeout=5,
-            statement_cache_size=500,
+        return await asyncpg.create_pool(
+            self._dsn, min_size=0, max_size=pool.connections, reset=keep_as_it_is, timeout=5, **options
         )
-        return self._pools.setdefault(pool, connections)
+
+    async def _connect(self) -> Any:
+        return await asyncpg.connect(self._dsn, timeout=5, statement_cache_size=0)
 
     async def with_sqlalchemy(self, work: Callable[[Connection], T]) -> T:
         engine = create_async_engine(
             "postgresql+asyncpg://",
-            async_creator=lambda: asyncpg.connect(self._dsn, timeout=5),
+            creator=self._connect_for_sqlalchemy,
             poolclass=NullPool,
         )
         async with engine.begin() as connection:
             await connection.exec_driver_sql("SELECT pg_advisory_xact_lock(hashtext('fullstop.schema'))")
             return await connection.run_sync(work)
+
+    def _connect_for_sqlalchemy(self) -> Any:
+        # Unnamed statements leave nothing behind on a pooler's session.
+        return PGDialect_asyncpg.import_dbapi().connect(  # type: ignore[no-untyped-call]
+            async_creator_fn=self._connect,
+            prepared_statement_cache_size=0,
+            prepared_statement_name_func=lambda: "",
+        )
 
     def is_transient(self, error: Exception) -> bool:
         if isinstance(error, asyncpg.InterfaceError):
@@ -85,7 +139,7 @@ class Postgres:
         return lost or str(getattr(error, "sqlstate", "")).startswith(_TRANSIENT_STATES)
 
     async def close(self) -> None:
-        for connections in self._pools.values():
+        for connections, _, _ in self._pools.values():
             try:
                 await asyncio.wait_for(connections.close(), 1)
             except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError):
@@ -102,13 +156,13 @@ class _PostgresTx(Tx):
         self._writes: list[Write] = []
         self._arrays: dict[str, list[Any]] = {}
 
-    def perform(self, work: Callable[[Tx], T], writes: bool) -> T:
-        if not writes:
+    def perform(self, work: Callable[[Tx], T], connections: _Connections) -> T:
+        if not connections.begin:
             return work(self)
-        await_(self._connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED"))
+        await_(self._connection.execute(connections.begin))
         result = work(self)
         self._flush()
-        await_(self._connection.execute("COMMIT"))
+        await_(self._connection.execute(connections.commit))
         return result
 
     def _send(self, sql: str, values: list[Any]) -> Sequence[Any]:
