@@ -72,10 +72,10 @@ class Verdict:
     remedy: str = ""
 
 
-def is_slow(completion: Completion, step: StepPlan | None = None) -> bool:
+def is_slow(completion: Completion, step: StepPlan) -> bool:
     """True if judging it could hold the event loop, so that it belongs on a thread."""
     size = len(completion.text)
-    slow_schema = step and step.validator and not step.validator.is_quick(size)
+    slow_schema = step.validator and not step.validator.is_quick(size)
     return bool(completion.images or slow_schema) or size > _JUDGED_ON_THE_LOOP
 
 

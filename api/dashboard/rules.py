@@ -68,7 +68,7 @@ async def _submit(request: Request, rule_id: str | None) -> Response:
     try:
         if sum(map(len, fields.values())) > sizes.RULE_BYTES:
             raise Problem(413, "too_large", f"A rule may be {sizes.RULE_BYTES >> 20} MiB at most.")
-        rule, plan = service.runtime.rules.compile(target, rule_form.to_rule(fields))
+        rule, plan = await service.runtime.rules.compile(target, rule_form.to_rule(fields))
         existing = await service.database.read(lambda tx: tx.get(RuleLimits, target))
         if rule_id is None and existing and not existing.deleted:
             raise invalid("id", "a rule with this id exists already")

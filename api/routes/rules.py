@@ -8,10 +8,9 @@ from pydantic_core import to_json
 from fullstop.client import results
 from fullstop.common import files, sizes
 from fullstop.common.documents import checked
-from fullstop.common.money import usd
 from fullstop.errors import invalid
 from fullstop.rules import stored, views
-from fullstop.rules.plan import HARD_PROMPT
+from fullstop.rules.sandbox import without_blocking
 from fullstop.rules.schema import Probe, Rule
 
 from .. import web
@@ -43,8 +42,9 @@ async def put_rule(
     except ValueError as error:
         raise invalid("body", f"is not a rule in JSON: {error}") from None
     if dry_run:
-        rule, plan = runtime.rules.compile(rule_id, document)
-        return _answer(views.rule(stored.row_for(rule, plan, None, ""), plan, runtime.rules.reasoners))
+        rule, plan = await runtime.rules.compile(rule_id, document)
+        row = stored.row_for(rule, plan, None, "")
+        return _answer(await without_blocking(views.rule, row, plan, runtime.rules.reasoners))
     row, created = await runtime.rules.put(rule_id, document)
     return _answer((await runtime.rules.show([row]))[0], 201 if created else 200)
 
@@ -80,19 +80,9 @@ async def probe_rule(rule_id: str, request: Request) -> Response:
     """Call every arm once. The calls are on the ledger and under the budgets."""
     runtime, body = runtime_of(request), checked(Probe, await web.read_json(request))
     _, plan = await runtime.rules.current(rule_id, fresh=True)
-    inputs = plan.defaults | body.inputs
-    if not body.hard:
-        plan.check(inputs)
-    arms, costs = [], []
-    for step in plan.probed_steps(body.hard):
-        prompt = HARD_PROMPT if body.hard else step.sketch(inputs)
-        for arm in step.arms:
-            cap = arm.cap(prompt.items, runtime.rules.reasoners)
-            costs.append(arm.worst_case(prompt, cap))
-            arms.append(
-                {"step": step.name, "model": arm.model, "max_tokens": cap, "worst_case_usd": usd(costs[-1])}
-            )
-    found = {"arms": arms, "worst_case_usd": None if None in costs else usd(sum(filter(None, costs)))}
+    found = await without_blocking(
+        views.probe_estimate, plan, body.inputs, body.hard, runtime.rules.reasoners
+    )
     if body.dry_run:
         return web.answer(found | {"run": None})
     admitted = await runs_of(request).probe(rule_id, body.inputs, body.hard, web.idempotency_key(request))

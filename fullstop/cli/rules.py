@@ -37,8 +37,8 @@ def apply(file: Path, as_json: Json = False) -> None:
     if as_json:
         return show_json({"items": stored})
     table(
-        ["rule", "step", "model", "cap", "worst case"],
-        ([rule["id"], *_estimate(arm)] for rule in stored for arm in rule["arms"]),
+        ["rule", "step", "model", "cap", "worst case", "effort"],
+        ([rule["id"], *_estimate(arm), arm["effort"]] for rule in stored for arm in rule["arms"]),
     )
     for warning in dict.fromkeys(warning for rule in stored for warning in rule["warnings"]):
         say(f"Warning: {warning}", err=True)

@@ -222,6 +222,8 @@ class ArmEstimate:
     step: str
     model: str
     max_tokens: int | None
+    effort: str | None  # As it will be sent.
+    schema: str | None  # How much of it the provider enforces: enforced, shape or prompt.
     worst_case_usd: Decimal | None
 
 
@@ -243,6 +245,7 @@ class StoredRule:
     paused: bool
     webhook: str | None
     reuse_seconds: int
+    history: int
     steps: list[dict[str, Any]]
     version: str
     updated_at: datetime

@@ -1,5 +1,6 @@
 """The rules as one process knows them: saving one, showing one, and the compiled plans."""
 
+import asyncio
 import json
 import re
 from collections import OrderedDict
@@ -10,7 +11,9 @@ from fullstop.common import clock
 from fullstop.common.documents import checked
 from fullstop.errors import Problem, invalid
 from fullstop.rules import stored, views
+from fullstop.rules.checks import check_new_rule
 from fullstop.rules.plan import Plan
+from fullstop.rules.sandbox import without_blocking
 from fullstop.rules.schema import RULE_ID, Rule
 from fullstop.settings import Settings
 from fullstop.store.database import Database, Unavailable
@@ -72,14 +75,18 @@ class RuleRegistry:
                 self._plans.popitem(last=False)
         return plan
 
-    def compile(self, rule_id: str, document: Any) -> tuple[Rule, Plan]:
+    async def compile(self, rule_id: str, document: Any) -> tuple[Rule, Plan]:
         """Everything that can be found wrong with a rule before it runs is found here."""
+        return await asyncio.to_thread(self._compile, rule_id, document)
+
+    def _compile(self, rule_id: str, document: Any) -> tuple[Rule, Plan]:
         if not re.fullmatch(RULE_ID, rule_id):
             raise invalid("id", "must be 1 to 64 letters, digits, _ or -, and start with a letter or digit")
         if isinstance(document, dict) and document.get("id") == rule_id:
             document = {name: value for name, value in document.items() if name not in views.DERIVED_FIELDS}
         rule = checked(Rule, document)
         plan = Plan(rule_id, rule, self._settings)
+        check_new_rule(plan)
         if rule.webhook and self._settings.webhook_secret is None:
             raise invalid(
                 "webhook", "needs FULLSTOP_WEBHOOK_SECRET to be set, so that deliveries can be signed"
@@ -92,13 +99,15 @@ class RuleRegistry:
 
     async def put(self, rule_id: str, document: Any) -> tuple[StoredRule, bool]:
         """Gives the stored row, and whether the rule is new."""
-        rule, plan = self.compile(rule_id, document)
+        rule, plan = await self.compile(rule_id, document)
         return await self._database.write(stored.put, rule, plan, clock.new_id())
 
     async def show(self, rows: list[StoredRule]) -> list[dict[str, Any]]:
         await self.learn_reasoners()
         plans = await self.plans(row.version for row in rows)
-        return [views.rule(row, plans.get(row.version), self.reasoners) for row in rows]
+        return [
+            await without_blocking(views.rule, row, plans.get(row.version), self.reasoners) for row in rows
+        ]
 
 
 def _check_schedule(rule: Rule, plan: Plan) -> None:

@@ -6,7 +6,8 @@ from typing import Any
 
 from fullstop.common import clock
 from fullstop.common.money import usd
-from fullstop.rules.plan import Plan
+from fullstop.rules.plan import HARD_PROMPT, Plan, StepPlan
+from fullstop.rules.prompts import Prompt
 from fullstop.store.tables.rules import StoredRule
 
 # A shown rule can be sent back by PUT, which ignores these.
@@ -21,6 +22,7 @@ def rule(row: StoredRule, plan: Plan | None, seen_reasoning: Container[str]) -> 
     return {
         "id": row.id,
         **dict.fromkeys(("daily_cap", "daily_budget_usd", "schedule", "webhook")),
+        "history": 0,  # A rule stored by 0.1.0 does not say.
         **json.loads(row.spec),
         "version": row.version,
         "updated_at": clock.rfc3339(row.updated_at),
@@ -33,17 +35,34 @@ def rule(row: StoredRule, plan: Plan | None, seen_reasoning: Container[str]) -> 
     }
 
 
+def probe_estimate(
+    plan: Plan, given: dict[str, Any], hard: bool, seen_reasoning: Container[str]
+) -> dict[str, Any]:
+    """Raises a Problem for inputs that the probe could not be sent with."""
+    inputs = plan.defaults | given
+    if not hard:
+        plan.check(inputs)
+    prompts = [(step, HARD_PROMPT if hard else step.sketch(inputs)) for step in plan.probed_steps(hard)]
+    arms, total = _estimates(prompts, seen_reasoning)
+    return {"arms": arms, "worst_case_usd": usd(total)}
+
+
 def _arms(plan: Plan, seen_reasoning: Container[str]) -> list[dict[str, Any]]:
-    shown = []
-    for step in plan.steps:
-        prompt = step.sketch(plan.defaults)
+    return _estimates([(step, step.sketch(plan.defaults)) for step in plan.steps], seen_reasoning)[0]
+
+
+def _estimates(
+    prompts: list[tuple[StepPlan, Prompt]], seen_reasoning: Container[str]
+) -> tuple[list[dict[str, Any]], int | None]:
+    """What each arm will be sent and may cost, and the sum if every cost is known."""
+    shown, costs = [], []
+    for step, prompt in prompts:
         for arm in step.arms:
             cap = arm.cap(prompt.items, seen_reasoning)
-            worst_case = usd(arm.worst_case(prompt, cap))
-            shown.append(
-                {"step": step.name, "model": arm.model, "max_tokens": cap, "worst_case_usd": worst_case}
-            )
-    return shown
+            costs.append(arm.worst_case(prompt, cap))
+            sent = {"max_tokens": cap, "effort": arm.effort, "schema": arm.schema_use(prompt.schema)}
+            shown.append({"step": step.name, "model": arm.model, **sent, "worst_case_usd": usd(costs[-1])})
+    return shown, None if None in costs else sum(filter(None, costs))
 
 
 def _warnings(plan: Plan | None) -> list[str]:
