@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from fullstop.rules.plan import StepPlan
 from fullstop.rules.prompts import Prompt
+from fullstop.runs import context as run_context
 from fullstop.runs import inputs, outputs, rendering, reuse
 from fullstop.runs.claim import Claimed
 from fullstop.runs.inputs import StoredInputs
@@ -60,7 +61,8 @@ class LiveRun:
 
         async def render() -> Prompt:
             values = defaults | await inputs.load(blobs, stored)
-            return await rendering.render(blobs, step, values, self.answered_steps())
+            given = await run_context.load(self.context.runtime, self.row, step)
+            return await rendering.render(blobs, step, values, self.answered_steps(), given)
 
         return await self.context.despite_outages(render)
 

@@ -7,7 +7,7 @@ from fullstop.common import files
 from fullstop.errors import Problem
 
 _RULE_TEXT = ("daily_budget_usd", "timezone", "schedule", "webhook")
-_RULE_DATA = ("inputs", "daily_cap", "reuse_seconds")
+_RULE_DATA = ("inputs", "daily_cap", "reuse_seconds", "history")
 _STEP_TEXT = ("name", "kind", "system", "prompt")
 _STEP_DATA = ("max_tokens", "timeout_seconds", "schema", "fallback_on", "messages")
 _STEP_LINES = ("models", "images", "files")

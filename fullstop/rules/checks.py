@@ -20,6 +20,8 @@ _OTHER_CAPS = ("max_output_tokens", "maxOutputTokens", "max_new_tokens", "num_pr
 def check_new_rule(plan: Plan) -> None:
     """Raises a 422 Problem that names the field. A schema's patterns can make it block for seconds."""
     for i, step in enumerate(plan.steps):
+        if step.uses_history and not plan.history:
+            raise invalid("history", f"step {step.name} reads history, so say how many earlier runs it holds")
         _check_placeholders(step, plan.input_names, f"steps.{i}")
         _check_schema(step, f"steps.{i}.schema")
         for arm in step.arms:

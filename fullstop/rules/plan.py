@@ -12,7 +12,7 @@ from fullstop.providers.prices import Tariff
 from fullstop.rules.pdfs import Pdf
 from fullstop.rules.prompts import Prompt, StepTemplates, text_sources
 from fullstop.rules.schema import Arm, Rule, Step
-from fullstop.rules.templates import check_code_size
+from fullstop.rules.templates import Context, check_code_size
 from fullstop.rules.validation import Validator
 from fullstop.settings import Settings
 
@@ -194,10 +194,12 @@ class Plan:
         """Raises a 422 Problem that names the field."""
         written = rule.document()
         self.rule_id = rule_id
-        self.source = jsontext.dumps({name: written[name] for name in _VERSIONED if name in written})
+        versioned = (*_VERSIONED, "history") if rule.history else _VERSIONED
+        self.source = jsontext.dumps({name: written[name] for name in versioned if name in written})
         self.version = jsontext.digest([rule_id, self.source])[:20]
         self.defaults = rule.inputs
         self.webhook = rule.webhook
+        self.history = rule.history
         try:
             check_code_size(
                 text
@@ -211,6 +213,8 @@ class Plan:
             steps[step.name] = StepPlan(step, steps, settings, f"steps.{i}")
         self.steps = list(steps.values())
         self.arms = [arm for step in self.steps for arm in step.arms]
+        self.uses_today = any(step.uses_today for step in self.steps)
+        self.uses_history = any(step.uses_history for step in self.steps)
         self.input_names = list(
             dict.fromkeys([*rule.inputs, *(n for step in self.steps for n in step.input_names)])
         )
@@ -218,11 +222,16 @@ class Plan:
     def probed_steps(self, hard: bool) -> list[StepPlan]:
         return [step for step in self.steps if not hard or step.spec.kind == "text"]
 
-    def check(self, inputs: Mapping[str, Any]) -> Prompt:
-        """Refuse inputs that some step cannot be rendered with. Gives the first step's prompt."""
+    def check(self, inputs: Mapping[str, Any], context: Context = None) -> Prompt:
+        """Refuse inputs that some step cannot be rendered with. Gives the first step's prompt.
+
+        If that step reads `history`, the prompt is only an estimate.
+        """
         try:
-            first, *_ = [step.check(inputs) for step in self.steps]
-            return first or self.steps[0].render(inputs, {}, {})
+            first, *_ = [step.check(inputs, context) for step in self.steps]
+            if first is None and self.steps[0].uses_history:
+                return self.steps[0].sketch(inputs)
+            return first or self.steps[0].render(inputs, {}, {}, context)
         except TemplateError as error:
             if missing := re.search(r"(inputs\..+) is missing", str(error)):
                 fix = f"step {error.step} needs it; send it in `inputs` or give the rule a default"

@@ -15,7 +15,7 @@ from fullstop.common import json_schema, sizes
 from fullstop.errors import TemplateError, invalid
 from fullstop.rules import pdfs, turns
 from fullstop.rules.schema import ScaledCap, Step
-from fullstop.rules.templates import Template
+from fullstop.rules.templates import Context, Template
 from fullstop.rules.turns import Turn
 
 _IMAGE_STEP = re.compile(r"(?:\{\{\s*)?(?:steps\.)?([\w-]+)(?:\s*\}\})?")
@@ -74,12 +74,18 @@ class StepTemplates:
         }
         self.reads_all_inputs = any(template.reads_all_inputs for template in self._templates.values())
         self.uses_steps = any(template.uses_steps for template in self._templates.values())
+        self.uses_today = any(template.uses_today for template in self._templates.values())
+        self.uses_history = any(template.uses_history for template in self._templates.values())
 
     def render(
-        self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], pictures: Mapping[str, list[str]]
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Mapping[str, Any],
+        pictures: Mapping[str, list[str]],
+        context: Context = None,
     ) -> Prompt:
         """`pictures` holds the data URLs of the earlier image steps in `image_steps`."""
-        parts = {name: self._part(name, inputs, outputs) for name in self._templates}
+        parts = {name: self._part(name, inputs, outputs, context) for name in self._templates}
         images: list[str] = []
         for i in range(len(self.spec.images)):
             step = self.image_steps.get(i)
@@ -93,14 +99,14 @@ class StepTemplates:
             raise self._error("prompt", f"it is longer than {sizes.PROMPT_CHARACTERS:,} characters")
         return prompt
 
-    def check(self, inputs: Mapping[str, Any]) -> Prompt | None:
+    def check(self, inputs: Mapping[str, Any], context: Context = None) -> Prompt | None:
         """Find now what would fail later because of the inputs. Gives the prompt if it can be known yet."""
-        if not self.uses_steps:
-            return self.render(inputs, {}, {})
+        if not (self.uses_steps or self.uses_history):
+            return self.render(inputs, {}, {}, context)
         parts = {}
         for name, template in self._templates.items():
-            if not template.uses_steps:
-                parts[name] = self._part(name, inputs, {})
+            if not (template.uses_steps or template.uses_history):
+                parts[name] = self._part(name, inputs, {}, context)
             elif missing := template.needed_inputs - inputs.keys():
                 raise self._error(name, f"inputs.{min(missing)} is missing")
         self._checked_schema(parts)
@@ -131,10 +137,12 @@ class StepTemplates:
     def check_files(self, files: Sequence[pdfs.Pdf]) -> None:
         """Raises TemplateError if a model could not take them. Only a StepPlan knows the models."""
 
-    def _part(self, name: str, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> Any:
+    def _part(
+        self, name: str, inputs: Mapping[str, Any], outputs: Mapping[str, Any], context: Context = None
+    ) -> Any:
         """One template, rendered and read as what its field holds."""
         try:
-            text = self._templates[name].render(inputs, outputs)
+            text = self._templates[name].render(inputs, outputs, context)
             match name.split("."):
                 case ["images", _]:
                     return [_image_url(url) for url in _urls(text)]

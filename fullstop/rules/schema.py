@@ -170,6 +170,7 @@ class Rule(Strict):
     economy: bool = False
     webhook: Annotated[Url, StringConstraints(max_length=2000)] | None = None
     reuse_seconds: Annotated[int, Field(ge=0, le=10**9)] = 0
+    history: Annotated[int, Field(ge=0, le=100, strict=True)] = 0
     steps: Annotated[list[Step], Field(min_length=1, max_length=50)]
 
     @field_validator("schedule")

@@ -7,10 +7,13 @@ from typing import Any
 import jinja2
 from jinja2 import nodes
 
-from fullstop.common import jsontext, sizes
+from fullstop.common import clock, jsontext, sizes
 from fullstop.errors import TemplateError
 from fullstop.rules import sandbox
 from fullstop.rules.rendered import Rendered
+
+# A run's `today` and `history`.
+Context = Mapping[str, Any] | None
 
 
 def check_code_size(sources: Iterable[str]) -> None:
@@ -44,7 +47,7 @@ class Template:
         self.needed_inputs: set[str] = set()
         # True if it takes `inputs` as a whole, or by a name that is known only when it is rendered.
         self.reads_all_inputs = False
-        self.uses_steps = False
+        self.uses_steps = self.uses_today = self.uses_history = False
         if not any(opener in source for opener in ("{{", "{%", "{#")):
             return
         try:
@@ -58,7 +61,10 @@ class Template:
 
     def _inspect(self, tree: nodes.Template) -> None:
         names = list(tree.find_all(nodes.Name))
-        known = {"inputs", "steps", "range", "loop"} | {name.name for name in names if name.ctx != "load"}
+        own = {name.name for name in names if name.ctx != "load"}
+        known = {"inputs", "steps", "today", "history", "range", "loop"} | own
+        given = {name.name for name in names} - own
+        self.uses_today, self.uses_history = "today" in given, "history" in given
         for name in names:
             if name.name not in known:
                 raise ValueError(
@@ -74,12 +80,18 @@ class Template:
         self.reads_all_inputs = None in read
         self.needed_inputs = set(_fields(tree, "inputs")) - set(_optional_inputs(tree))
 
-    def render(self, inputs: Mapping[str, Any], steps: Mapping[str, Any]) -> str:
+    def render(self, inputs: Mapping[str, Any], steps: Mapping[str, Any], context: Context = None) -> str:
+        """Without a run's context, as for an estimate, today is UTC's and there is no history."""
         if self._compiled is None:
             return self._source
         sandbox.start_meter()
         try:
-            names = {"inputs": sandbox.Named("inputs", inputs), "steps": sandbox.Named("steps", steps)}
+            names: dict[str, Any] = {
+                "inputs": sandbox.Named("inputs", inputs),
+                "steps": sandbox.Named("steps", steps),
+            }
+            if self.uses_today or self.uses_history:
+                names |= {"today": clock.day_of(clock.now()), "history": [], **(context or {})}
             pieces = list(self._compiled.generate(names))
         except Exception as error:
             # Whatever an expression raises on this data is the template's fault, not the service's.

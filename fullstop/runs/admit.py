@@ -8,7 +8,7 @@ from fullstop.errors import Problem, RunInterruptedError, refusal
 from fullstop.limits import budgets, daily_cap
 from fullstop.queues import Job
 from fullstop.rules.stored import unknown_rule
-from fullstop.runs import feed, reading
+from fullstop.runs import context, feed, reading
 from fullstop.runs.inputs import StoredInputs
 from fullstop.runs.reading import RunRecord
 from fullstop.runs.request import RunRequest
@@ -85,7 +85,7 @@ class _Admission:
         rule = self.rules.get(request.plan.rule_id)
         if rule is None or rule.deleted:
             raise unknown_rule(request.plan.rule_id)
-        if (rule.version, rule.reuse_seconds) != (request.rule.version, request.rule.reuse_seconds):
+        if _checked_against(rule) != _checked_against(request.rule):
             return Outdated()
         admitted = self._join(request) or self._reuse(request) or self._create(request, rule)
         if request.resumes:
@@ -141,6 +141,7 @@ class _Admission:
         if request.refusal:
             raise request.refusal
         run = new_run(request, counters.rule_day(rule.id, rule.timezone, self.now))
+        run.context = context.at_admission(self.tx, request.plan, request.key, request.context)
         # A batch's runs meet the cap and the budgets when their turn comes, and wait if they do not fit.
         if not request.held:
             self._check_limits(request, rule, run)
@@ -181,6 +182,11 @@ class _Admission:
     def close(self) -> None:
         self.tx.put(self.new_keys.values())
         self.work.close()
+
+
+def _checked_against(rule: RuleLimits) -> tuple[str, int, str]:
+    """What preparing a request reads of its rule."""
+    return rule.version, rule.reuse_seconds, rule.timezone
 
 
 def _gives_up_its_place(run: Run) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from fullstop.rules.prompts import Prompt, StepTemplates
 from fullstop.rules.sandbox import without_blocking
+from fullstop.rules.templates import Context
 from fullstop.runs import outputs
 from fullstop.store.blobs import BlobStore
 from fullstop.store.tables.runs import OutputForm, Step
@@ -19,7 +20,11 @@ def needed_outputs(step: StepTemplates, earlier: Collection[Step]) -> list[Step]
 
 
 async def render(
-    blobs: BlobStore, step: StepTemplates, inputs: Mapping[str, Any], earlier: Collection[Step]
+    blobs: BlobStore,
+    step: StepTemplates,
+    inputs: Mapping[str, Any],
+    earlier: Collection[Step],
+    context: Context,
 ) -> Prompt:
     """Raises TemplateError, and MissingBlob if an earlier step has been pruned."""
     values, pictures = {}, {}
@@ -31,4 +36,4 @@ async def render(
             ]
         else:
             values[row.name] = json.loads(await outputs.json_text(blobs, row))
-    return await without_blocking(step.render, inputs, values, pictures)
+    return await without_blocking(step.render, inputs, values, pictures, context)

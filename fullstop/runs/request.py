@@ -13,7 +13,7 @@ from fullstop.queues import job_id
 from fullstop.rules.plan import Plan
 from fullstop.rules.prompts import Prompt
 from fullstop.rules.sandbox import without_blocking
-from fullstop.runs import inputs, rendering, reuse
+from fullstop.runs import context, inputs, rendering, reuse
 from fullstop.runs.inputs import StoredInputs
 from fullstop.runtime import Runtime
 from fullstop.store.blobs import MissingBlob
@@ -48,10 +48,12 @@ class RunRequest:
 
     job_id: str = field(init=False)
     idempotency_id: str | None = field(init=False)
+    context: dict[str, Any] = field(init=False)
 
     def __post_init__(self) -> None:
         self.job_id = job_id(self.plan.rule_id, self.key, probe=self.kind is not RunKind.GENERATE)
         self.idempotency_id = self.idempotency_key and jsontext.digest([self.job_id, self.idempotency_key])
+        self.context = context.at_request(self.plan, self.rule.timezone, self.created_at, self.resumes)
 
     @property
     def created_at(self) -> int:
@@ -77,7 +79,7 @@ def check(request: RunRequest, given: Mapping[str, Any], reasoners: set[str]) ->
     if request.kind is RunKind.HARD_PROBE:
         return None  # It brings its own prompt.
     try:
-        prompt = request.plan.check({**request.plan.defaults, **given})
+        prompt = request.plan.check({**request.plan.defaults, **given}, request.context)
     except Problem as problem:
         request.refusal = problem
         return None
@@ -104,7 +106,8 @@ class Preparer:
             request.inputs_digest = jsontext.digest(given)
         prompt = await self._check(request, given)
         request.inputs = await inputs.store(self._runtime.blobs, request.run_id, inline, parts)
-        if prompt and request.reuse_since < request.created_at:
+        # History is not known yet, so only the worker can look for a rule's answers that depend on it.
+        if prompt and request.reuse_since < request.created_at and not request.plan.uses_history:
             request.answers = await self._all_answers(request, {**request.plan.defaults, **given}, prompt)
             if request.answers:
                 request.worst_case = None
@@ -131,7 +134,9 @@ class Preparer:
         for position, step in enumerate(request.plan.steps):
             try:
                 if position:
-                    prompt = await rendering.render(self._runtime.blobs, step, values, earlier)
+                    prompt = await rendering.render(
+                        self._runtime.blobs, step, values, earlier, request.context
+                    )
             except (TemplateError, MissingBlob):
                 return []
             answer = await self._find(reuse.fingerprints(request.job_id, step, prompt, earlier))

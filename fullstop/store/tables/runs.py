@@ -72,6 +72,7 @@ class Run(Row):
     started_at: OptionalNumber = None
     finished_at: OptionalNumber = None
     error: OptionalString = None
+    context: String = "{}"  # Its `today` and the ids of its `history`, where its templates read them.
     input_blobs: String = "[]"  # The blobs that hold its large inputs, each a JSON object.
     inputs: String  # Its small inputs.
 
