@@ -15,7 +15,13 @@ def mount(app: FastAPI) -> None:
     app.include_router(session.router, include_in_schema=False)
     for module in (overview, rules, runs, usage):
         app.include_router(module.router, include_in_schema=False, dependencies=[Depends(session.require)])
+    app.get("/ui/csrf", include_in_schema=False, dependencies=[Depends(session.require)])(_csrf)
     app.mount("/ui/static", StaticFiles(directory=Path(__file__).parent / "static"))
+
+
+async def _csrf(request: Request) -> Response:
+    """app.js asks before it sends a form, so that an ended session never loses what was typed."""
+    return Response(request.state.csrf, headers={"cache-control": "no-store"}, media_type="text/plain")
 
 
 def owns(path: str) -> bool:
@@ -25,4 +31,7 @@ def owns(path: str) -> bool:
 def problem_page(request: Request, problem: Problem) -> Response:
     if problem.status == 401:
         return redirect("/ui/sign-in")
+    if problem.status == 405 and request.method == "GET":
+        # A form's address was reloaded or bookmarked. Its page is one level up.
+        return redirect(request.url.path.rpartition("/")[0].removesuffix("/ui") or "/")
     return page(request, "problem", problem.status, problem=problem.document())

@@ -2,10 +2,8 @@
 
 import json
 from collections.abc import Iterable
-from datetime import datetime
-from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import parse_qsl, urlencode
 
 import jinja2
@@ -14,13 +12,13 @@ from fastapi import Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 
 from fullstop.common import clock, sizes
-from fullstop.common.money import usd
 from fullstop.errors import invalid
 from fullstop.runs.reading import RunRecord
 from fullstop.store.tables.runs import OutputForm
 
 from .. import web
 from ..state import run_view, runtime_of
+from . import formats, zones
 
 _HEADERS = {
     "content-security-policy": "default-src 'self'; base-uri 'none'; form-action 'self'; frame-ancestors 'none'",
@@ -28,20 +26,41 @@ _HEADERS = {
     "referrer-policy": "same-origin",
     "cache-control": "no-store",
 }
+_DONE = "fullstop_done"
+Tone = Literal["good", "warn", "bad", "plain"]
 
 
 def page(request: Request, name: str, status: int = 200, /, **values: Any) -> Response:
+    zones.shown.set(zones.of(request))
+    # A refresh in the background must not use up what the next page has to say.
+    done = None if "x-follow" in request.headers else request.cookies.get(_DONE)
     shared = {
         "path": request.url.path,
-        "query": dict(request.query_params),
+        "query": {name: value for name, value in request.query_params.items() if name != "tz"},
         "csrf": getattr(request.state, "csrf", None),
         "demo": runtime_of(request).settings.demo,
+        "posted": request.method == "POST",
+        "tz": zones.shown.get(),
+        "tz_chosen": zones.chosen(request),
+        "tz_misspelt": zones.misspelt(request),
+        "done": done and dict(parse_qsl(done)),
     }
-    return HTMLResponse(_templates.get_template(f"{name}.html").render(shared | values), status, _HEADERS)
+    response = HTMLResponse(_templates.get_template(f"{name}.html").render(shared | values), status, _HEADERS)
+    zones.remember(request, response)
+    if done:
+        response.delete_cookie(_DONE)
+    return response
 
 
 def redirect(path: str, **query: str | None) -> Response:
-    return RedirectResponse(_link(path, query), 303, _HEADERS)
+    return RedirectResponse(link(path, query), 303, _HEADERS)
+
+
+def report(response: Response, title: str, detail: str = "", tone: Tone = "good") -> Response:
+    """Has the page after a redirect say what was done."""
+    said = urlencode({"title": title, "detail": detail[:400], "tone": tone})
+    response.set_cookie(_DONE, said, 60, httponly=True)
+    return response
 
 
 async def form(request: Request) -> dict[str, str]:
@@ -66,31 +85,9 @@ async def shown_runs(request: Request, records: Iterable[RunRecord]) -> list[dic
     return [await shown_run(request, record) for record in records]
 
 
-def _link(path: str, query: dict[str, Any], **changes: Any) -> str:
+def link(path: str, query: dict[str, Any], **changes: Any) -> str:
     kept = {name: value for name, value in (query | changes).items() if value}
     return f"{path}?{urlencode(kept)}" if kept else path
-
-
-def _money(amount: str | None) -> str:
-    if amount is None:
-        return "unknown"
-    value = Decimal(amount)
-    if value >= Decimal("0.1") or not value:
-        return f"${value:,.2f}"
-    return f"${value:.4f}" if value >= Decimal("0.0001") else "<$0.0001"
-
-
-def _ago(moment: str) -> str:
-    seconds = (clock.now() - clock.from_datetime(datetime.fromisoformat(moment))) // clock.SECOND
-    for size, unit in ((86_400, "d"), (3600, "h"), (60, "min")):
-        if abs(seconds) >= size:
-            return f"{seconds // size} {unit} ago" if seconds > 0 else f"in {-seconds // size} {unit}"
-    return "just now" if seconds >= 0 else "in under a minute"
-
-
-def _text(value: Any, most: int = 100_000) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, indent=2, ensure_ascii=False)
-    return text if len(text) <= most else f"{text[:most]}… ({len(text) - most:,} more characters)"
 
 
 _templates = jinja2.Environment(
@@ -100,12 +97,5 @@ _templates = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.globals["link"] = _link
-_templates.filters |= {
-    "money": _money,
-    "usd": usd,
-    "ago": _ago,
-    "text": _text,
-    "number": lambda value: "\u2013" if value is None else f"{value:,}",
-    "percent": lambda share: "<1%" if 0 < share < 0.005 else f"{share:.0%}",
-}
+_templates.globals |= {"link": link, "new_id": clock.new_id}
+_templates.filters |= formats.FILTERS

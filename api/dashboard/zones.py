@@ -1,0 +1,45 @@
+"""The time zone of every page: the one that the viewer chose, or else their browser's."""
+
+from contextlib import suppress
+from contextvars import ContextVar
+
+from fastapi import Request, Response
+
+from fullstop.common import clock
+
+_CHOSEN = "fullstop_tz"
+# app.js keeps this one up to date.
+_BROWSER = "fullstop_browser_tz"
+_YEAR_SECONDS = 365 * 86_400
+
+# The zone of the page that is being rendered.
+shown = ContextVar("zone", default="UTC")
+
+
+def _known(name: str) -> str | None:
+    with suppress(ValueError):
+        return clock.check_timezone(name.strip().replace(" ", "_"))
+    return None
+
+
+def chosen(request: Request) -> str | None:
+    """`?tz=` on any page chooses a zone, and an empty one goes back to the browser's."""
+    asked = request.query_params.get("tz")
+    if asked is not None and not asked.strip():
+        return None
+    return _known(asked or "") or _known(request.cookies.get(_CHOSEN, ""))
+
+
+def of(request: Request) -> str:
+    return chosen(request) or _known(request.cookies.get(_BROWSER, "")) or "UTC"
+
+
+def misspelt(request: Request) -> str | None:
+    asked = request.query_params.get("tz", "").strip()
+    return asked[:80] if asked and not _known(asked) else None
+
+
+def remember(request: Request, response: Response) -> None:
+    if "tz" in request.query_params:
+        zone = chosen(request)
+        response.set_cookie(_CHOSEN, zone or "", _YEAR_SECONDS if zone else 0, httponly=True)
