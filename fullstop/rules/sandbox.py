@@ -7,6 +7,7 @@ template may use a listed set of statements, filters and methods, and each is ch
 import asyncio
 import json
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any, NoReturn, TypeVar
 
@@ -56,18 +57,24 @@ def start_meter() -> None:
 
 async def without_blocking(render: Callable[..., T], *args: Any) -> T:
     """Call what renders templates: at once if that is quick, as it mostly is, and otherwise on a thread."""
-    token = _work_on_the_loop.set([_QUICK_WORK])
-    try:
+    with only_if_quick():
         return render(*args)
-    except _TooSlowForTheLoop:
-        pass
-    finally:
-        _work_on_the_loop.reset(token)
     return await asyncio.to_thread(render, *args)
 
 
+@contextmanager
+def only_if_quick() -> Iterator[None]:
+    """Abandon the block if the templates that it renders turn out to be slow."""
+    token = _work_on_the_loop.set([_QUICK_WORK])
+    try:
+        with suppress(_TooSlowForTheLoop):
+            yield
+    finally:
+        _work_on_the_loop.reset(token)
+
+
 def leave_the_loop() -> None:
-    """Inside `without_blocking`, start again on a thread."""
+    """Abandon an `only_if_quick` block, if this is inside one."""
     if _work_on_the_loop.get():
         raise _TooSlowForTheLoop
 

@@ -9,6 +9,7 @@ from fullstop.common import clock, jsontext
 from fullstop.errors import Problem
 from fullstop.queues import Job
 from fullstop.rules import stored
+from fullstop.rules.sandbox import only_if_quick
 from fullstop.runs.admit import Admitted, Answer, admit
 from fullstop.runs.request import RunRequest, check
 from fullstop.runtime import Runtime
@@ -45,7 +46,9 @@ def _fire(tx: Tx, runtime: Runtime) -> list[Job] | None:
         except Problem as problem:
             answers[rule.id] = problem
         else:
-            check(request, {}, runtime.rules.reasoners)
+            # Saving the rule checked its default inputs, and the worker checks the budget again.
+            with only_if_quick():
+                check(request, {}, runtime.rules.reasoners)
             requests.append(request)
     admitted = admit(tx, requests, runtime.settings.global_budget)
     answers |= zip((request.rule.id for request in requests), admitted, strict=True)
