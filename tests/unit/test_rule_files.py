@@ -119,3 +119,19 @@ def test_json_output_is_json_in_an_ascii_locale():
     code = r"from fullstop.cli.output import show_json; show_json('\xe9\U0001f3c6')"
     environment = os.environ | {"PYTHONIOENCODING": "ascii:backslashreplace"}
     assert json.loads(subprocess.check_output([sys.executable, "-c", code], env=environment)) == "é🏆"
+
+
+def test_an_unchanged_rule_keeps_the_version_that_the_first_release_gave_it():
+    rule = {
+        "inputs": {"p": "cup"},
+        "webhook": "https://a.example/h",
+        "steps": [
+            {
+                "name": "s",
+                "models": ["openai/gpt-5.4", {"model": "gemini/m", "effort": "low"}],
+                "prompt": "Sell {{ inputs.p }}",
+                "schema": {"type": "object"},
+            }
+        ],
+    }
+    assert plan_of(rule=rule).version == "7a270cb94a63d1cece86"
