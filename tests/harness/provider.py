@@ -50,8 +50,8 @@ class Seen:
 class Script:
     """Answers the requests that carry its name, in order. The last reply repeats; one may be a function."""
 
-    def __init__(self, replies):
-        self.name = f"script-{uuid.uuid4().hex[:12]}"
+    def __init__(self, replies, name=None):
+        self.name = name or f"script-{uuid.uuid4().hex[:12]}"
         self.model = f"openai/{self.name}"
         self.replies = list(replies)
         self.seen = []
@@ -63,17 +63,17 @@ class Script:
 
 
 class Provider:
-    def __init__(self):
+    def __init__(self, port=0):
         self._scripts = {}
         self.unscripted = []
         self._loop = asyncio.new_event_loop()
-        start = asyncio.start_server(self._serve, "127.0.0.1", 0, backlog=4096)
+        start = asyncio.start_server(self._serve, "127.0.0.1", port, backlog=4096)
         self._server = self._loop.run_until_complete(start)
         self.url = f"http://127.0.0.1:{self._server.sockets[0].getsockname()[1]}"
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
-    def script(self, *replies):
-        script = Script(replies)
+    def script(self, *replies, name=None):
+        script = Script(replies, name)
         self._scripts[script.name.encode()] = script
         return script
 
