@@ -4,7 +4,7 @@ import argparse
 import os
 import platform
 
-from . import api, chaos, scale, wide, workers
+from . import api, chaos, growth, scale, wide, workers
 from .rig import Rig
 
 BENCHMARKS = {
@@ -13,6 +13,7 @@ BENCHMARKS = {
         *(workers.instant, workers.slow, workers.fleet),
         *(api.requests, api.latency, api.database, api.idle, api.startup),
         *(scale.history, scale.rollups, scale.soak),
+        *(growth.upgrade, growth.waiting),
         *(wide.payloads, wide.catalogue, chaos.chaos),
     )
 }

@@ -63,26 +63,34 @@ def plain_api(app, peer="rq"):
 
 def requests(rig):
     heading(
-        "One API process", "route", "clients", "Fullstop, requests/s", "best plain route, requests/s", "ratio"
+        "One API process, in requests a second",
+        "route",
+        "clients",
+        "Fullstop",
+        "0.1.0",
+        "best plain route",
+        "ratio",
     )
     for clients in (1, 50):
-        found = {"": [], "/sync": [], "/async": []}
+        found = {"today": [], "released": [], "/sync": [], "/async": []}
         for _ in range(rig.repeats):
-            with rig.stack() as app:
-                app.start(workers=0).rule(STEP, id="bench")
-                found[""].append(uvloop.run(_rates(app.port, "", clients)))
+            for code in ("today", "released"):
+                with rig.stack(released=code == "released") as app:
+                    app.start(workers=0).rule(STEP, id="bench")
+                    found[code].append(uvloop.run(_rates(app.port, "", clients)))
             with rig.stack() as app:
                 app.spawn(sys.executable, "-m", "bench.peers.fill", "rq", "0").wait()
                 with plain_api(app):
                     for prefix in ("/sync", "/async"):
                         found[prefix].append(uvloop.run(_rates(app.port, prefix, clients)))
         for i, route in enumerate(("POST to 202", "status poll")):
-            ours, *plain = ([rates[i] for rates in samples] for samples in found.values())
+            ours, released, *plain = ([rates[i] for rates in samples] for samples in found.values())
             best = max(plain, key=statistics.median)
             row(
                 route,
                 clients,
                 spread(ours),
+                spread(released),
                 spread(best),
                 f"{statistics.median(ours) / statistics.median(best):.1f}x",
             )

@@ -1,6 +1,7 @@
 """What every benchmark stands on: the servers, the provider, a Fullstop to measure, and the report."""
 
 import asyncio
+import json
 import resource
 import socket
 import statistics
@@ -13,10 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from fullstop.runs.request import RunRequest
-from fullstop.runs.service import RunService
-from tests.harness import free_port, ledger, servers, until
-from tests.harness.stack import Stack
+from tests.harness import free_port, load, release, servers, until
+from tests.harness.stack import KEY, Stack
 
 ROOT = Path(__file__).parents[1]
 STEP = {
@@ -47,8 +46,8 @@ class Rig(ExitStack):
         return f"http://127.0.0.1:{self._port}/{int(delay * 1000)}/{kind}"
 
     @contextmanager
-    def stack(self, delay=0, kind="text", sqlite=False, **options):
-        """Fresh data, with nothing started yet."""
+    def stack(self, delay=0, kind="text", sqlite=False, released=False, **options):
+        """Fresh data, with nothing started yet. With `released`, the code is that of 0.1.0."""
         self.redis.client.flushall()
         url = None if sqlite else self.postgres.new_database()
         with tempfile.TemporaryDirectory() as folder:
@@ -56,6 +55,9 @@ class Rig(ExitStack):
                 folder, self.provider_url(delay, kind), url, None if sqlite else self.redis, **options
             )
             stack.env["PYTHONPATH"] = str(ROOT)
+            if released:
+                (code := Path(folder) / "release").mkdir()
+                stack.env["RELEASE"] = stack.env["PYTHONPATH"] = release.unpack(code)
             with closing(stack):
                 yield stack
         if url:
@@ -70,18 +72,25 @@ def listens(port):
 
 
 def fill_queue(app, rule_id, count, inputs=INPUTS, prefix="sku"):
-    """Admit and enqueue runs as the API does, without paying for HTTP."""
+    if "RELEASE" not in app.env:
+        return load.fill_queue(app, rule_id, count, inputs, prefix)
+    # The release's tables are other than today's, so its own API fills them.
+    app.start_api()
 
-    async def fill(runtime):
-        service = RunService(runtime)
-        rule, plan = await runtime.rules.current(rule_id)
-        for first in range(0, count, 1000):
-            keys = (f"{prefix}-{i}" for i in range(first, min(first + 1000, count)))
-            await service.admit_together(
-                [await service.preparer.prepare(RunRequest(rule, plan, key), inputs) for key in keys]
-            )
+    async def post_all():
+        keys, lines = iter(range(count)), [await connect(app.port) for _ in range(50)]
 
-    ledger.with_runtime(app, fill)
+        async def post(line):
+            for key in keys:
+                body = json.dumps({"key": f"{prefix}-{key}", "inputs": inputs}).encode()
+                await exchange(
+                    *line, "POST", f"/rules/{rule_id}/generate", body, f"authorization: Bearer {KEY}\r\n"
+                )
+
+        await asyncio.gather(*map(post, lines))
+
+    asyncio.run(post_all())
+    stop(app.api)
 
 
 def stop(process):

@@ -47,8 +47,8 @@ def _measure(rig, app, pids, table, per_second, delay, concurrency, jobs):
     return Sample(rate, worker_ms, database_ms, memory)
 
 
-def fullstop(rig, delay, concurrency, limits=None, sqlite=False, workers=1):
-    with rig.stack(delay, sqlite=sqlite) as app:
+def fullstop(rig, delay, concurrency, limits=None, sqlite=False, workers=1, released=False):
+    with rig.stack(delay, sqlite=sqlite, released=released) as app:
         app.start(workers=0)
         app.rule(STEP, id="bench", **limits or {})
         stop(app.api)
@@ -104,6 +104,7 @@ def compare(rig, delay):
         "Fullstop": {},
         "Fullstop, with a cap and a budget": {"limits": LIMITS},
         "`fullstop serve` on SQLite": {"sqlite": True},
+        "Fullstop 0.1.0": {"released": True},
     }
     if delay:
         # 2,000 jobs of 2 s cannot end faster than 1,000 a second, whatever the worker.
