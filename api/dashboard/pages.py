@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import parse_qsl, urlencode
@@ -14,6 +15,7 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 from fullstop.common import clock, sizes
 from fullstop.errors import invalid
 from fullstop.runs.reading import RunRecord
+from fullstop.store.tables.rules import RuleLimits
 from fullstop.store.tables.runs import OutputForm
 
 from .. import web
@@ -82,7 +84,14 @@ async def shown_run(request: Request, record: RunRecord) -> dict[str, Any]:
 
 
 async def shown_runs(request: Request, records: Iterable[RunRecord]) -> list[dict[str, Any]]:
-    return [await shown_run(request, record) for record in records]
+    """For a list, which shows no outputs and so need not load them."""
+    return [await shown_run(request, replace(record, steps=[])) for record in records]
+
+
+async def deleted_rules(request: Request, rule_ids: Iterable[str]) -> set[str]:
+    ids = set(rule_ids)
+    found = await runtime_of(request).database.read(lambda tx: tx.fetch(RuleLimits, ids))
+    return ids - {rule.id for rule in found.values() if not rule.deleted}
 
 
 def link(path: str, query: dict[str, Any], **changes: Any) -> str:

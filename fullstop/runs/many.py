@@ -1,9 +1,9 @@
 """Acting on many runs at once: admitting a list, and cancelling or resuming all that match a filter."""
 
 import asyncio
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from fullstop.common import clock
@@ -29,6 +29,7 @@ class Tally:
     matched: int = 0
     done: int = 0
     first_refusal: Problem | None = None
+    matched_by_rule: Counter[str] = field(default_factory=Counter)
 
 
 async def admit_all(
@@ -56,9 +57,14 @@ async def admit_all(
     return [answers[index] for index in range(len(items))]
 
 
-async def cancel_matching(service: RunService, wanted: RunFilter, dry_run: bool = False) -> Tally:
-    """Queued runs go first, so that none starts in the place of a cancelled one."""
-    tally, began = Tally(), clock.now()
+async def cancel_matching(
+    service: RunService, wanted: RunFilter, dry_run: bool = False, as_of: int | None = None
+) -> Tally:
+    """Queued runs go first, so that none starts in the place of a cancelled one.
+
+    `as_of` is the time of the dry run that someone agreed to. Runs created since then are left alone.
+    """
+    tally, began = Tally(), as_of or clock.now()
     # A run that moves between the two statuses meanwhile is found by the second round.
     for status in LIVE * (1 if dry_run else 2):
         async for runs in _pages(service, wanted, status, began):
@@ -68,15 +74,20 @@ async def cancel_matching(service: RunService, wanted: RunFilter, dry_run: bool 
                 else await service.database.write(abandon.cancel, [run.id for run in runs])
             )
             tally.matched += count
+            tally.matched_by_rule.update(run.rule_id for run in runs)
             tally.done += 0 if dry_run else count
     return tally
 
 
 async def resume_matching(
-    service: RunService, wanted: RunFilter, dry_run: bool = False, held: bool = False
+    service: RunService,
+    wanted: RunFilter,
+    dry_run: bool = False,
+    held: bool = False,
+    as_of: int | None = None,
 ) -> Tally:
-    """Only runs that have ended by now are resumed, so one that fails again meanwhile is not paid for twice."""
-    tally, began = Tally(), clock.now()
+    """Only runs that had ended by `as_of`, or by now, are resumed. One that fails again is not paid for twice."""
+    tally, began = Tally(), as_of or clock.now()
     for status in (RunStatus.FAILED, RunStatus.CANCELLED):
         async for runs in _pages(service, wanted, status, began):
             by_rule = defaultdict(list)
@@ -84,6 +95,7 @@ async def resume_matching(
                 if not run.resumed_as and not why_not_resumable(run) and (run.finished_at or 0) <= began:
                     by_rule[run.rule_id].append(run)
                     tally.matched += 1
+                    tally.matched_by_rule[run.rule_id] += 1
             for rule_id, ended in () if dry_run else by_rule.items():
                 await _resume(service, rule_id, ended, held, tally)
     return tally
