@@ -15,7 +15,9 @@ from fullstop.errors import Problem, invalid
 from fullstop.rules.schema import LABEL_NAME
 
 Limit = Annotated[int, Query(ge=1, le=1000)]
-Moment = Annotated[str | None, Query(description="An RFC 3339 time, a date, or an age such as `7d`.")]
+Moment = Annotated[
+    str | None, Query(description="An RFC 3339 time, a date, a month, `today`, or an age such as `7d`.")
+]
 _WAIT = re.compile(r'(?:^|[,;])\s*wait\s*=\s*"?(\d{1,9}(?:\.\d+)?)', re.IGNORECASE | re.ASCII)
 
 
@@ -76,6 +78,13 @@ def moment(name: str, text: str | None, timezone: str = "UTC") -> int | None:
         return clock.parse_moment(text, timezone) if text else None
     except ValueError as error:
         raise invalid(name, str(error)) from None
+
+
+def span(since: str | None, until: str | None, zone: str) -> tuple[int | None, int | None]:
+    timezone(zone)
+    if since and since == until and re.fullmatch(r"(?i)today|\d{4}-\d\d", since):
+        raise invalid("until", f"is exclusive, so this span is empty. Give the day or month after {since}")
+    return moment("since", since, zone), moment("until", until, zone)
 
 
 def timezone(name: str) -> str:

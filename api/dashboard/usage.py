@@ -6,7 +6,7 @@ from fullstop.errors import Problem, invalid
 from fullstop.ledger import reports, rollups, usage, views
 
 from .. import web
-from ..routes.usage import download, streamed
+from ..routes.usage import streamed
 from ..state import runtime_of
 from .pages import page
 from .rule_form import errors_by_field
@@ -52,9 +52,9 @@ async def usage_page(request: Request) -> Response:
         query = _query(fields)
     except Problem as problem:
         return page(request, "usage", 422, fields=fields, errors=errors_by_field(problem, fields))
-    found = views.rollup(await reports.rollup(runtime, query))
+    found = await reports.rollup(runtime, query)
     ranking = await reports.model_ranking(runtime, query.wanted) if not fields["outcome"] else []
-    shown = {"items": found["items"][:_ROWS_SHOWN], "count": len(found["items"]), "total": found["total"]}
+    shown = views.rollup(found.first(_ROWS_SHOWN)) | {"count": len(found.rows)}
     return page(
         request, "usage", fields=fields, errors={}, by=query.by, ranking=ranking[:_ROWS_SHOWN], **shown
     )
@@ -63,8 +63,8 @@ async def usage_page(request: Request) -> Response:
 @router.get("/rollups.csv")
 async def rollups_csv(request: Request) -> Response:
     query = _query(_fields(request))
-    text = reports.rollup_csv(await reports.rollup(runtime_of(request), query))
-    return Response(_BOM + text, headers=download("rollups"))
+    found = await reports.rollup(runtime_of(request), query)
+    return await streamed("rollups", reports.rollup_csv(found), _BOM)
 
 
 @router.get("/calls.csv")

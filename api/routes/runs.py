@@ -60,10 +60,13 @@ async def _filters(
     key: str | None = None,
     batch: str | None = None,
     since: web.Moment = None,
+    until: web.Moment = None,
+    tz: str = "UTC",
     ids: Annotated[str | None, Query(description="Run ids, separated by commas.")] = None,
 ) -> RunFilter:
     only, labels = ids.split(",") if ids else None, web.label_filters(request)
-    return RunFilter(rule or None, status, key, batch or None, web.moment("since", since), only, labels)
+    start, end = web.span(since, until, tz)
+    return RunFilter(rule or None, status, key, batch or None, start, only, labels, end)
 
 
 Filters = Annotated[RunFilter, Depends(_filters)]

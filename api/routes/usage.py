@@ -1,6 +1,5 @@
 """The ledger."""
 
-import re
 from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal
 
@@ -8,7 +7,6 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
 from fullstop.client import results
-from fullstop.errors import invalid
 from fullstop.ledger import reports, rollups, usage, views
 
 from .. import web
@@ -31,15 +29,16 @@ async def _filters(
     until: web.Moment = None,
     tz: str = "UTC",
 ) -> usage.CallFilter:
-    web.timezone(tz)
+    start, end = web.span(since, until, tz)
     named = (value or None for value in (rule, run, step, provider, model, outcome))
-    span = (web.moment("since", since, tz), web.moment("until", until, tz))
-    if since and since == until and re.fullmatch(r"(?i)today|\d{4}-\d\d", since):
-        raise invalid("until", f"is exclusive, so this span is empty. Give the day or month after {since}")
-    return usage.CallFilter(*named, *span, web.label_filters(request))  # type: ignore[arg-type,call-arg]
+    return usage.CallFilter(*named, start, end, web.label_filters(request))  # type: ignore[arg-type,call-arg]
 
 
 Filters = Annotated[usage.CallFilter, Depends(_filters)]
+
+
+def _json(parts: AsyncIterator[bytes]) -> Response:
+    return StreamingResponse(parts, media_type="application/json")
 
 
 def download(name: str) -> dict[str, str]:
@@ -73,7 +72,7 @@ async def list_calls(
     if format == "csv":
         return await streamed("calls", reports.calls_csv(runtime, wanted, limit, cursor or None))
     rows, cursor = await runtime.database.report(usage.page, wanted, limit or 100, cursor or None)
-    return web.answer({"items": [views.call(row) for row in rows], "next": cursor})
+    return _json(reports.as_json(map(views.call, rows), next=cursor))
 
 
 @router.get("/rollups", response_model=results.Rollup, responses=_ALSO_CSV)
@@ -92,18 +91,18 @@ async def get_rollups(
     )
     found = await reports.rollup(runtime_of(request), query)
     if format == "csv":
-        return Response(reports.rollup_csv(found), headers=download("rollups"))
-    return web.answer(views.rollup(found))
+        return await streamed("rollups", reports.rollup_csv(found))
+    return _json(reports.rollup_json(found))
 
 
 @router.get("/headroom", response_model=results.Page[results.Headroom])
 async def get_headroom(request: Request, rule: str | None = None, since: web.Moment = None) -> Response:
     """Each arm's answers against the cap it has now, worst first. It looks back 7 days unless told otherwise."""
     items = await reports.cap_headroom(runtime_of(request), rule or None, web.moment("since", since))
-    return web.answer({"items": items, "next": None})
+    return _json(reports.as_json(items, next=None))
 
 
 @router.get("/ranking", response_model=results.Page[results.Ranking])
 async def get_ranking(request: Request, wanted: Filters) -> Response:
     """Each step's models, best first."""
-    return web.answer({"items": await reports.model_ranking(runtime_of(request), wanted), "next": None})
+    return _json(reports.as_json(await reports.model_ranking(runtime_of(request), wanted), next=None))

@@ -2,16 +2,20 @@
 
 from collections.abc import Iterator
 from datetime import datetime, timedelta
+from typing import TypeVar
 from zoneinfo import ZoneInfo
+
+from sqlalchemy import ColumnElement
 
 from fullstop.common import clock
 from fullstop.store.deltas import QUARTER
 
 HOUR, DAY = 3600, 86_400
-GRAINS = (DAY, 4 * HOUR, HOUR, QUARTER)
+GRAINS = (16 * DAY, 4 * DAY, DAY, 4 * HOUR, HOUR, QUARTER)
 # What a rollup can be cut into by local time, shortest first.
 UNITS = ("hour", "day", "month")
 _GRAIN_SHIFT = 10**12
+Number = TypeVar("Number", int, ColumnElement[int])
 
 
 def period(grain: int, moment: int) -> int:
@@ -19,8 +23,12 @@ def period(grain: int, moment: int) -> int:
     return grain * _GRAIN_SHIFT + moment - moment % grain
 
 
-def start_of(period_id: int) -> int:
+def start_of(period_id: Number) -> Number:
     return period_id % _GRAIN_SHIFT
+
+
+def end_of(period_id: int) -> int:
+    return start_of(period_id) + period_id // _GRAIN_SHIFT
 
 
 def cover(start: int, end: int) -> Iterator[int]:

@@ -1,15 +1,19 @@
 """Questions about usage, for both the API and the dashboard."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from dataclasses import fields
+
+import orjson
 
 from fullstop.client import results
 from fullstop.common import clock, spreadsheet
 from fullstop.ledger import headroom, ranking, rollups, usage, views
 from fullstop.ledger.fold import fold_all
+from fullstop.ledger.pacing import in_turns
 from fullstop.runtime import Runtime
 
 HEADROOM_DAYS = 7
+_CSV_LINES = 50
 _CALL_COLUMNS = [field.name for field in fields(results.Call) if field.name != "rejected_text"]
 _SUM_COLUMNS = [field.name for field in fields(results.Sums)]
 
@@ -19,26 +23,44 @@ async def rollup(runtime: Runtime, query: rollups.RollupQuery) -> rollups.Rollup
     return await runtime.database.report(rollups.rollup, query)
 
 
-def rollup_csv(found: rollups.Rollup) -> str:
+async def as_json(items: Iterable[object], **rest: object) -> AsyncIterator[bytes]:
+    """An object with the items and then the rest, in parts."""
+    yield b'{"items":['
+    separator = b""
+    async for part in in_turns(items):
+        yield separator + orjson.dumps(part)[1:-1]
+        separator = b","
+    yield b"]," + orjson.dumps(rest)[1:]
+
+
+async def _as_csv(columns: list[str], items: Iterable[views.Json]) -> AsyncIterator[str]:
+    async for part in in_turns(items, _CSV_LINES):
+        yield spreadsheet.lines([item[name] for name in columns] for item in part)
+
+
+def rollup_json(found: rollups.Rollup) -> AsyncIterator[bytes]:
+    return as_json(views.rollup_items(found.by, found.drain()), total=views.sums(found.total))
+
+
+async def rollup_csv(found: rollups.Rollup) -> AsyncIterator[str]:
     columns = found.by + _SUM_COLUMNS
-    return spreadsheet.lines(
-        [columns, *([item[name] for name in columns] for item in views.rollup(found)["items"])]
-    )
+    yield spreadsheet.lines([columns])
+    async for lines in _as_csv(columns, views.rollup_items(found.by, found.drain())):
+        yield lines
 
 
 async def calls_csv(
     runtime: Runtime, wanted: usage.CallFilter, limit: int | None, cursor: str | None
 ) -> AsyncIterator[str]:
     """One page is held at a time. The first is read before any text is given, so that an outage is still a 503."""
-    header = spreadsheet.lines([_CALL_COLUMNS])
+    rows, cursor = await runtime.database.report(usage.page, wanted, limit or 1000, cursor)
+    yield spreadsheet.lines([_CALL_COLUMNS])
     while True:
-        rows, cursor = await runtime.database.report(usage.page, wanted, limit or 1000, cursor)
-        yield header + spreadsheet.lines(
-            [call[name] for name in _CALL_COLUMNS] for call in map(views.call, rows)
-        )
-        header = ""
+        async for lines in _as_csv(_CALL_COLUMNS, map(views.call, rows)):
+            yield lines
         if limit or cursor is None:
             return
+        rows, cursor = await runtime.database.report(usage.page, wanted, 1000, cursor)
 
 
 async def cap_headroom(runtime: Runtime, rule: str | None, since: int | None) -> list[headroom.Headroom]:

@@ -1,87 +1,65 @@
 """Rollups: sums of usage rows by any mix of dimensions.
 
-Whole quarter hours come from the smallest cube that has the dimensions asked for. The odd minutes at either
-end, and the mixes of labels that no cube keeps, come from the rows themselves.
+The database adds up and sorts, since a rollup can have 100,000 items and Python would hold up the process.
 """
 
-import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from functools import cache
-from itertools import chain, repeat, starmap
-from operator import add, itemgetter, neg
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from operator import add, itemgetter
 from typing import Any
 
-from sqlalchemy import (
-    ARRAY,
-    BigInteger,
-    FromClause,
-    bindparam,
-    case,
-    func,
-    literal,
-    literal_column,
-    select,
-    true,
-)
-from sqlmodel import col
+from sqlalchemy import select, union_all
 
 from fullstop.common import clock
 from fullstop.errors import invalid
 from fullstop.ledger import periods
-from fullstop.ledger.sums import CUBES, MEASURES, Sums, total
-from fullstop.ledger.usage import CallFilter, tag
-from fullstop.rules.schema import LABEL_NAME
-from fullstop.store.deltas import DIMENSIONS, QUARTER
-from fullstop.store.rows import shape_of
-from fullstop.store.sql import among, label
-from fullstop.store.tables import ledger
-from fullstop.store.tables.ledger import Calls, Outcome, Rollups
+from fullstop.ledger.pacing import paced, parts
+from fullstop.ledger.questions import COLUMNS
+from fullstop.ledger.questions import RollupQuery as RollupQuery
+from fullstop.ledger.sources import Sources
+from fullstop.ledger.sums import MEASURES, Sums, total
+from fullstop.ledger.usage import tag
 from fullstop.store.tx import Tx
 
-_COLUMNS = {name.removesuffix("_id"): (name,) for name in DIMENSIONS} | {"tag": ("step", "outcome")}
-_CALLS, _ROLLUPS = shape_of(ledger.Call).table, shape_of(ledger.Rollup).table
-_OF_ROWS: dict[str, Any] = {
-    "calls": literal_column("1"),
-    "wasted_cost": case((col(Calls.outcome) != Outcome.OK, col(Calls.cost))),
-    "unpriced_calls": case((col(Calls.cost).is_(None), literal_column("1"))),
-}
-_DAYS = (col(Rollups.cube) == "total", col(Rollups.period) >= periods.period(periods.DAY, 0))
-_FIRST_AND_LAST_DAY = select(
-    select(func.min(Rollups.period)).where(*_DAYS).scalar_subquery(),
-    select(func.max(Rollups.period)).where(*_DAYS).scalar_subquery(),
-)
-_QUARTER = QUARTER * clock.SECOND
-# A cell is the start of its day or hour, its columns' values, and its measures.
-Cells = Iterator[tuple[Any, ...]]
-
-
-@dataclass
-class RollupQuery:
-    by: list[str]
-    wanted: CallFilter = field(default_factory=CallFilter)
-    timezone: str = "UTC"
-
-    def __post_init__(self) -> None:
-        self.by = list(dict.fromkeys(self.by))
-        for name in self.by:
-            is_label = name.startswith("label.") and re.fullmatch(LABEL_NAME, name.removeprefix("label."))
-            if not is_label and name not in (*_COLUMNS, *periods.UNITS):
-                known = ", ".join((*_COLUMNS, *periods.UNITS, "label.NAME"))
-                raise invalid("by", f"{name[:80]!r} is not one of {known}")
-        if len(self.by) > 16:
-            raise invalid("by", "at most 16 fields")
-        self.unit = next((unit for unit in periods.UNITS if unit in self.by), None)
-        self.columns = list(dict.fromkeys(c for name in self.by for c in _COLUMNS.get(name, ())))
-        self.labels = [name.removeprefix("label.") for name in self.by if name.startswith("label.")]
+MOST_ITEMS = 500_000
+# The values of the `by` fields.
+Group = tuple[Any, ...]
+# As the database gives it: a slot, the query's columns and labels, and the measures.
+Cell = Sequence[Any]
+_MEASURES = slice(-len(MEASURES), None)
 
 
 @dataclass
 class Rollup:
-    by: list[str]
-    # Keyed by the values of `by`. Latest first, then dearest first.
-    items: dict[tuple[Any, ...], Sums]
+    """Latest first, then dearest first."""
+
+    query: RollupQuery
+    rows: list[Cell]
     total: Sums
+
+    @property
+    def by(self) -> list[str]:
+        return self.query.by
+
+    @cached_property
+    def items(self) -> dict[Group, Sums]:
+        """All at once, so only for a rollup that is known to be small."""
+        return dict(map(self._reader(), self.rows))
+
+    def first(self, count: int) -> "Rollup":
+        return replace(self, rows=self.rows[:count])
+
+    def drain(self) -> Iterator[tuple[Group, Sums]]:
+        """Give up the items one by one, so that neither making nor freeing them takes one long pause."""
+        read = self._reader()
+        self.rows.reverse()
+        while self.rows:
+            yield read(self.rows.pop())
+
+    def _reader(self) -> Callable[[Cell], tuple[Group, Sums]]:
+        fields = [_field_reader(self.query, name) for name in self.by]
+        return lambda cell: (tuple([read(cell) for read in fields]), Sums(*cell[_MEASURES]))
 
 
 def names_in(by: str) -> list[str]:
@@ -90,32 +68,39 @@ def names_in(by: str) -> list[str]:
 
 def rollup(tx: Tx, query: RollupQuery) -> Rollup:
     """Fold first, or the last second's calls are missed."""
-    sums: dict[tuple[Any, ...], Any] = {}
-    width = len(MEASURES)
-    for cell in _cells(tx, query):
-        key, values = cell[:-width], cell[-width:]
-        sums[key] = tuple(map(add, sums[key], values)) if key in sums else values
-    # An answer can have 100,000 items, so it is built by column.
-    cost, calls = MEASURES.index("cost"), MEASURES.index("calls")
-    cells = [
-        (key[0], values[cost], values[calls], key, values) for key, values in sums.items() if values[calls]
-    ]
-    cells.sort(key=itemgetter(0, 1, 2), reverse=True)
-    keys, measures = [cell[3] for cell in cells], [cell[4] for cell in cells]
-    columns = [map(_reader(query, name), keys) for name in query.by]
-    groups = zip(*columns, strict=True) if columns else repeat((), len(keys))
-    items = dict(zip(groups, starmap(Sums, measures), strict=True))
-    return Rollup(query.by, items, Sums(*map(sum, zip(*sums.values(), strict=True))))
+    if (rows := cells(tx, query, MOST_ITEMS)) is None:
+        raise invalid("by", f"gives over {MOST_ITEMS:,} items; ask for a shorter time or fewer fields")
+    totals = [0] * len(MEASURES)
+    for part in paced(tx, parts(rows, 1000), 1):
+        totals = list(map(add, totals, map(sum, list(zip(*part, strict=True))[_MEASURES])))
+    return Rollup(query, rows, Sums(*totals))
 
 
-def _reader(query: RollupQuery, name: str) -> Callable[[tuple[Any, ...]], Any]:
-    """Gives one of the `by` fields from a cell's slot and columns."""
+def cells(tx: Tx, query: RollupQuery, most: int) -> list[Cell] | None:
+    """None if there are more than `most`."""
+    while statements := (sources := Sources(tx, query)).statements():
+        columns = list(union_all(*statements).subquery().c)
+        slot, *groups = columns[: _MEASURES.start]
+        sums = dict(zip(MEASURES, map(total, columns[_MEASURES]), strict=True))
+        statement = (
+            select(slot, *groups, *sums.values())
+            .group_by(*groups, slot)
+            .having(sums["calls"] > 0)
+            .order_by(slot.desc(), sums["cost"].desc(), sums["calls"].desc())
+        )
+        rows = tx.execute(statement.limit(most + 1))
+        if sources.still_valid():
+            return list(rows) if len(rows) <= most else None
+    return []
+
+
+def _field_reader(query: RollupQuery, name: str) -> Callable[[Cell], Any]:
     columns = ["slot", *query.columns, *(f"label.{label}" for label in query.labels)]
     if name == "tag":
         step, outcome = columns.index("step"), columns.index("outcome")
-        return lambda key: tag(key[step], key[outcome])
+        return lambda cell: tag(cell[step], cell[outcome])
     if name not in periods.UNITS:
-        return itemgetter(columns.index(_COLUMNS.get(name, (name,))[0]))
+        return itemgetter(columns.index(COLUMNS.get(name, (name,))[0]))
 
     @cache
     def when(slot: int) -> str:
@@ -124,104 +109,4 @@ def _reader(query: RollupQuery, name: str) -> Callable[[tuple[Any, ...]], Any]:
         day = clock.day_of(slot * clock.SECOND, query.timezone)
         return day if name == "day" else day[:7]
 
-    return lambda key: when(key[0])
-
-
-def _cells(tx: Tx, query: RollupQuery) -> Cells:
-    ((first, last),) = tx.execute(_FIRST_AND_LAST_DAY)
-    if first is None:
-        return iter(())
-    wanted = query.wanted
-    since = max(periods.start_of(first) * clock.SECOND, wanted.since or 0)
-    until = (periods.start_of(last) + periods.DAY) * clock.SECOND
-    until = until if wanted.until is None else min(until, wanted.until)
-    start, end = since + -since % _QUARTER, until - until % _QUARTER
-    cube = _cube(query)
-    if cube is None or start >= end:
-        return _from_rows(tx, query, since, until)
-    return chain(
-        _from_rows(tx, query, since, start),
-        _from_cubes(tx, query, cube, start // clock.SECOND, end // clock.SECOND),
-        _from_rows(tx, query, end, until),
-    )
-
-
-def _cube(query: RollupQuery) -> str | None:
-    needed = {*query.columns, *query.wanted.dimensions()}
-    labels = {*query.labels, *query.wanted.labels}
-    if query.wanted.run or len(labels) > 1 or (labels and needed):
-        return None
-    return (
-        f"label.{labels.pop()}" if labels else next(cube for cube, kept in CUBES.items() if needed <= {*kept})
-    )
-
-
-def _from_cubes(tx: Tx, query: RollupQuery, cube: str, start: int, end: int) -> Cells:
-    pairs = [
-        (period, slot if query.unit else 0)
-        for slot, slot_end in periods.slots(start, end, query.unit, query.timezone)
-        for period in periods.cover(max(slot, start), min(slot_end, end))
-    ]
-    asked = _as_table(tx, pairs)
-    value = next(iter(query.wanted.labels.values()), None)
-    # The calls without a label are what the labelled ones leave of the total. One statement reads both,
-    # since a fold between two would show labelled calls as unlabelled.
-    with_rest = query.labels and value is None
-    equal = query.wanted.dimensions() | ({} if value is None else {"label": value})
-    rows = select(_ROLLUPS).where(
-        among(Rollups.cube, [cube, "total"]) if with_rest else col(Rollups.cube) == cube,
-        *(_ROLLUPS.c[name] == wanted for name, wanted in equal.items()),
-    )
-    found: FromClause
-    if tx.postgres:
-        # This makes it look up each period. Left to itself, it scans all history for a few hundred.
-        found = rows.where(col(Rollups.period) == asked.c.period).offset(0).lateral()
-        joined = asked.join(found, true())
-    else:
-        # SQLite keeps the order of an outer join's tables. An empty period gives a row of no calls.
-        found = _ROLLUPS
-        joined = asked.outerjoin(found, (found.c.period == asked.c.period) & rows.whereclause)
-    columns: list[Any] = [found.c[name] for name in query.columns]
-    if query.labels:
-        columns = [case((found.c.cube != literal_column("'total'"), found.c.label))]
-    groups = [asked.c.slot, *columns]
-    statement = select(*groups, *(total(found.c[name]) for name in MEASURES)).select_from(joined)
-    cells = list(map(tuple, tx.execute(statement.group_by(*groups))))
-    yield from cells
-    if with_rest:
-        yield from ((slot, None, *map(neg, values)) for slot, value, *values in cells if value is not None)
-
-
-def _as_table(tx: Tx, pairs: list[tuple[int, int]]) -> FromClause:
-    if tx.postgres:
-        arrays = (literal(list(numbers), ARRAY(BigInteger)) for numbers in zip(*pairs, strict=True))
-        return func.unnest(*arrays).table_valued("period", "slot").render_derived()
-    each = func.json_each(bindparam("pairs", pairs)).table_valued("value")
-    period, slot = (func.json_extract(each.c.value, f"$[{i}]") for i in range(2))
-    # A limit makes SQLite read each pair once, and not once for each row that it finds.
-    return select(period.label("period"), slot.label("slot")).limit(len(pairs)).subquery()
-
-
-def _from_rows(tx: Tx, query: RollupQuery, since: int, until: int) -> Cells:
-    if since >= until:
-        return
-    # Grouping by the labels' whole text reads them once per group, not once per row. They come first
-    # because SQLite sorts fastest when the first column tells most rows apart.
-    columns: list[Any] = [_CALLS.c[name] for name in (*(["labels"] if query.labels else []), *query.columns)]
-    if query.unit:
-        columns.append((_CALLS.c.created_at // literal_column(str(_QUARTER), BigInteger)).label("quarter"))
-    measures = (func.sum(_OF_ROWS.get(name, _CALLS.c.get(name))).label(name) for name in MEASURES)
-    conditions = replace(query.wanted, since=since, until=until).conditions()
-    inner = select(*columns, *measures).where(*conditions).group_by(*columns).subquery()
-    groups = [*(inner.c[name] for name in query.columns), *(label(inner.c.labels, n) for n in query.labels)]
-    totals = [total(inner.c[name]) for name in MEASURES]
-    if not query.unit:
-        yield from ((0, *row) for row in tx.execute(select(*groups, *totals).group_by(*groups)))
-        return
-    slots: dict[int, int] = {}
-    groups.insert(0, inner.c.quarter)
-    for number, *rest in tx.execute(select(*groups, *totals).group_by(*groups)):
-        if number not in slots:
-            start = number * QUARTER
-            slots[number] = next(periods.slots(start, start + 1, query.unit, query.timezone))[0]
-        yield slots[number], *rest
+    return lambda cell: when(cell[0])

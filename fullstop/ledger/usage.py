@@ -6,7 +6,7 @@ from sqlalchemy import ColumnElement, select
 from sqlmodel import col
 
 from fullstop.common import clock
-from fullstop.store import pages
+from fullstop.store import search
 from fullstop.store.sql import label
 from fullstop.store.tables.ledger import Call, Calls
 from fullstop.store.tables.runs import Markers
@@ -35,6 +35,12 @@ class CallFilter:
             name: value for name, value in (named | {"outcome": self.outcome}).items() if value is not None
         }
 
+    def terms(self) -> list[int]:
+        """Where the search index has these calls. Empty if another index serves better."""
+        if self.run is not None or self.outcome == "pending" or (self.rule is not None and not self.labels):
+            return []
+        return search.terms_for("calls", self.labels, self.outcome)
+
     def conditions(self) -> list[ColumnElement[bool]]:
         found = [getattr(Calls, name) == value for name, value in self.dimensions().items()]
         found += [label(Calls.labels, name) == value for name, value in self.labels.items()]
@@ -53,4 +59,5 @@ class CallFilter:
 
 
 def page(tx: Tx, wanted: CallFilter, limit: int, cursor: str | None) -> tuple[list[Call], str | None]:
-    return pages.newest_first(tx, Call, wanted.conditions(), limit, cursor)
+    found = search.Search(wanted.conditions(), wanted.terms(), wanted.since, wanted.until)
+    return search.page(tx, Call, found, limit, cursor)

@@ -1,13 +1,14 @@
 """The ledger as users see it. `fullstop.client.results` declares the same shapes."""
 
 import json
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import orjson
 
 from fullstop.common import clock
 from fullstop.common.money import total_usd, usd
-from fullstop.ledger.rollups import Rollup
+from fullstop.ledger.rollups import Group, Rollup
 from fullstop.ledger.sums import Sums
 from fullstop.ledger.usage import tag
 from fullstop.store.tables.ledger import Call
@@ -57,6 +58,10 @@ def sums(found: Sums) -> Json:
     }
 
 
+def rollup_items(by: list[str], items: Iterable[tuple[Group, Sums]]) -> Iterator[Json]:
+    return (dict(zip(by, group, strict=True), **sums(item)) for group, item in items)
+
+
 def rollup(found: Rollup) -> Json:
-    items = [dict(zip(found.by, group, strict=True), **sums(item)) for group, item in found.items.items()]
-    return {"items": items, "total": sums(found.total)}
+    """All at once, so only for a rollup that is known to be small."""
+    return {"items": list(rollup_items(found.by, found.items.items())), "total": sums(found.total)}

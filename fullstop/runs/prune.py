@@ -9,8 +9,9 @@ from fullstop.common import clock, jsontext
 from fullstop.runs import inputs, reading
 from fullstop.runs.reading import RunFilter
 from fullstop.runtime import Runtime
-from fullstop.store import blobs
+from fullstop.store import blobs, search
 from fullstop.store.pools import BLOB
+from fullstop.store.rows import columns_of
 from fullstop.store.sql import among
 from fullstop.store.tables.blobs import BlobUses
 from fullstop.store.tables.ledger import Calls
@@ -38,11 +39,10 @@ async def prune(runtime: Runtime, before: int | None, labels: dict[str, str], dr
 
 
 def _find(tx: Tx, labels: dict[str, str], cursor: str | None) -> list[str]:
-    found = select(Runs.id).where(col(Runs.finished_at).is_not(None), ~col(Runs.pruned))
-    found = found.where(*reading.conditions(tx, RunFilter(labels=labels)))
-    if cursor is not None:
-        found = found.where(Runs.id < cursor)
-    return tx.column(found.order_by(col(Runs.id).desc()).limit(_AT_ONCE))
+    wanted = reading.search_for(
+        tx, RunFilter(labels=labels), col(Runs.finished_at).is_not(None), ~col(Runs.pruned)
+    )
+    return [run_id for (run_id,) in search.newest(tx, columns_of(Run)[:1], wanted, _AT_ONCE, cursor)]
 
 
 def _prune(tx: Tx, ids: list[str]) -> None:

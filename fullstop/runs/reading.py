@@ -10,7 +10,7 @@ from sqlmodel import col
 
 from fullstop.common import clock, sizes
 from fullstop.errors import Problem, refusal
-from fullstop.store import pages
+from fullstop.store import search
 from fullstop.store.rows import columns_of, shape_of
 from fullstop.store.sql import LIMIT, among, among_results, each, label
 from fullstop.store.tables.rules import RuleLimits, Rules
@@ -49,6 +49,7 @@ class RunFilter:
     since: int | None = None
     ids: list[str] | None = None
     labels: dict[str, str] = field(default_factory=dict)
+    until: int | None = None
 
 
 def unknown_run(run_id: str) -> Problem:
@@ -72,6 +73,7 @@ _LATEST = _RECORDS.where(
 )
 _WITH_STATUS = select(col(Runs.id)).where(among(Runs.id, "ids"), among(Runs.status, "statuses"))
 _LIVE_COUNT = select(func.count()).select_from(select(col(Markers.job_id)).limit(LIMIT).subquery())
+_OLDEST_LIVE = select(func.min(col(Markers.run_id)))
 # With fewer live runs than this, their markers are the quickest way to the queued ones.
 _FEW_LIVE = 5000
 
@@ -117,7 +119,8 @@ def live_count(tx: Tx, at_most: int) -> int:
     return tx.value(_LIVE_COUNT, limit=at_most)
 
 
-def conditions(tx: Tx, wanted: RunFilter) -> list[Any]:
+def search_for(tx: Tx, wanted: RunFilter, *more: Any) -> search.Search:
+    """How to find the runs that match the filter, and any more conditions."""
     equal = ((Runs.rule_id, wanted.rule), (Runs.batch_id, wanted.batch), (Runs.status, wanted.status))
     found: list[Any] = [
         column == value for column, value in (*equal, (Runs.key, wanted.key)) if value is not None
@@ -127,32 +130,41 @@ def conditions(tx: Tx, wanted: RunFilter) -> list[Any]:
         found.append(among(Runs.id, wanted.ids))
     if wanted.since is not None:
         found.append(Runs.id >= clock.first_id_at(wanted.since))
+    if wanted.until is not None:
+        found.append(Runs.id < clock.first_id_at(wanted.until))
+    found += more
     # The conditions below change no answer. They lead the planner to a small index.
     if wanted.key:
         found.append(col(Runs.key) != literal_column("''"))
     if wanted.status in (RunStatus.FAILED, RunStatus.CANCELLED):
         found.append(col(Runs.error).is_not(None))
+    since = wanted.since
+    has_own_index = bool(wanted.key or wanted.batch or wanted.ids or (wanted.rule and not wanted.labels))
     if wanted.status is RunStatus.RUNNING:
-        found.append(
-            col(Runs.id).in_(select(col(Markers.run_id)).where(col(Markers.state) == MarkerState.RUNNING))
-        )
-    if wanted.status is RunStatus.QUEUED and live_count(tx, _FEW_LIVE) < _FEW_LIVE:
-        found.append(col(Runs.id).in_(select(col(Markers.run_id))))
-    return found
+        running = select(col(Markers.run_id)).where(col(Markers.state) == MarkerState.RUNNING)
+        found.append(among_results(col(Runs.id), running))
+        has_own_index = True
+    elif wanted.status is RunStatus.QUEUED and live_count(tx, _FEW_LIVE) < _FEW_LIVE:
+        found.append(among_results(col(Runs.id), select(col(Markers.run_id))))
+        has_own_index = True
+    elif wanted.status is RunStatus.QUEUED and (oldest := tx.value(_OLDEST_LIVE)):
+        since = max(since or 0, clock.time_of(oldest))
+        found.append(Runs.id >= oldest)
+    terms = [] if has_own_index else search.terms_for("runs", wanted.labels, wanted.status)
+    return search.Search(found, terms, since, wanted.until)
 
 
 def matching(tx: Tx, wanted: RunFilter, limit: int, cursor: str | None) -> tuple[list[Run], str | None]:
-    return pages.newest_first(tx, Run, conditions(tx, wanted), limit, cursor)
+    return search.page(tx, Run, search_for(tx, wanted), limit, cursor)
 
 
 def page(tx: Tx, wanted: RunFilter, limit: int, cursor: str | None) -> tuple[list[RunRecord], str | None]:
     """It ends early once its runs hold `PAGE_BYTES`."""
-    listed = select(col(Runs.id), col(Runs.size)).where(*conditions(tx, wanted))
-    if cursor is not None:
-        listed = listed.where(col(Runs.id) < cursor)
+    columns = shape_of(Run).table.c
+    listed = search.newest(tx, (columns.id, columns.size), search_for(tx, wanted), limit + 1, cursor)
     ids: list[str] = []
     room, cursor = sizes.PAGE_BYTES, None
-    for run_id, size in tx.rows(listed.order_by(col(Runs.id).desc()).limit(limit + 1)):
+    for run_id, size in listed:
         if room < 0 or len(ids) == limit:
             cursor = ids[-1]
             break

@@ -145,6 +145,7 @@ class UnitOfWork:
     def _count_run(self, run: Run, sign: int) -> None:
         self.counters.count_run(run, sign)
         self.batches.count_run(run, sign)
+        self._deltas.count_run(run, sign)
 
     def _count_call(self, call: Call, sign: int) -> None:
         self.counters.count_call(call, sign)

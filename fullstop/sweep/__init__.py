@@ -12,6 +12,7 @@ from sqlalchemy import BigInteger, ColumnElement, bindparam, func, select
 
 from fullstop.common import clock
 from fullstop.common.background import alongside, every, whenever
+from fullstop.ledger import label_sums
 from fullstop.ledger.fold import HAS_DELTAS, fold_all
 from fullstop.limits.release import ANY_WAITING
 from fullstop.queues import Job
@@ -47,6 +48,7 @@ class Sweep:
             _Duty(schedules.NEXT_TICK <= _NOW, lambda: schedules.fire_due(runtime)),
             _Duty(webhooks.NEXT_DUE <= _NOW, self._webhooks.send_due),
             _Duty(HAS_DELTAS, lambda: fold_all(runtime.database)),
+            _Duty(label_sums.NEXT_DUE_AT <= _NOW, lambda: label_sums.sum_due(runtime.database)),
             _Duty(tidy.IS_DUE, lambda: runtime.database.write(tidy.tidy)),
             _Duty(bindparam("reasoners", type_=BigInteger) < _REASONERS, runtime.rules.learn_reasoners),
         ]

@@ -5,6 +5,7 @@ import random
 from contextlib import chdir
 
 from fullstop.common import clock, jsontext
+from fullstop.ledger import fold, label_sums
 from fullstop.runtime import Runtime
 from fullstop.settings import load_settings
 from fullstop.store.tables.ledger import Call
@@ -73,3 +74,8 @@ def random_calls(count, start, seconds, seed=1):
             dice.choice(options) for options in ("ab", "xy", "mn", ["ok", "ok", "truncated", "unknown"])
         )
         yield call(dice, start + dice.randrange(seconds * clock.SECOND), *dimensions, labels)
+
+
+def sum_labels(app):
+    """What the sweep does once the periods are over and quiet."""
+    with_runtime(app, lambda runtime: label_sums.sum_due(runtime.database, clock.now() + 2 * fold.QUIET))

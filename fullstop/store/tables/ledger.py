@@ -1,4 +1,4 @@
-"""The ledger: one row per request to a provider, and the sums kept of those rows."""
+"""The ledger: one row per request to a provider. `sums.py` has most of what is kept about those rows."""
 
 from enum import StrEnum
 from typing import Annotated
@@ -82,31 +82,6 @@ class Delta(Row):
 
 class Deltas(Delta, table=True):
     pass
-
-
-class Rollup(Row):
-    """Sums of calls per period. A cube keeps some of the dimensions and leaves the others empty."""
-
-    cube: StringKey
-    period: NumberKey
-    rule_id: StringKey
-    step: StringKey
-    provider: StringKey
-    model: StringKey
-    outcome: StringKey
-    label: StringKey
-    calls: Number
-    input_tokens: Number
-    output_tokens: Number
-    reasoning_tokens: Number
-    cost: Number
-    wasted_cost: Number
-    unpriced_calls: Number
-    latency_ms: Number
-
-
-class Rollups(Rollup, table=True):
-    __table_args__ = ({"sqlite_with_rowid": False},)
 
 
 class Peak(Row):
