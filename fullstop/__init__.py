@@ -1,7 +1,7 @@
 """Fullstop runs LLM generations as background jobs. This module is its client and loads no server code."""
 
 from fullstop.client import AsyncClient, Client
-from fullstop.client.results import Batch, Call, Headroom, Page, Rollup, Run, Status
+from fullstop.client.results import ArmHealth, Batch, Call, Headroom, Page, Rollup, Run, Status
 from fullstop.errors import (
     CallTimeoutError,
     ConfigError,
@@ -25,6 +25,7 @@ from fullstop.errors import (
 )
 
 __all__ = [
+    "ArmHealth",
     "AsyncClient",
     "Batch",
     "Call",

@@ -95,6 +95,13 @@ async def get_rollups(
     return _json(reports.rollup_json(found))
 
 
+@router.get("/health", response_model=results.Page[results.ArmHealth])
+async def get_health(request: Request, rule: str | None = None, since: web.Moment = None) -> Response:
+    """One verdict and remedy for each arm, worst first. It looks back 7 days unless told otherwise."""
+    items = await reports.arm_health(runtime_of(request), rule or None, web.moment("since", since))
+    return _json(reports.as_json(items, next=None))
+
+
 @router.get("/headroom", response_model=results.Page[results.Headroom])
 async def get_headroom(request: Request, rule: str | None = None, since: web.Moment = None) -> Response:
     """Each arm's answers against the cap it has now, worst first. It looks back 7 days unless told otherwise."""

@@ -2,13 +2,14 @@
 
 import sys
 from datetime import datetime
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 from zoneinfo import ZoneInfo
 
 import typer
 
 from fullstop.cli.output import Json, Labels, dollars, pairs, say, show_json, table
 from fullstop.client import Client
+from fullstop.client.results import Outcome
 from fullstop.errors import ConfigError
 
 Moment = Annotated[
@@ -27,9 +28,12 @@ def usage(
     labels: Labels = None,
     calls: Annotated[bool, typer.Option("--calls", help="The usage rows themselves.")] = False,
     ranking: Annotated[bool, typer.Option("--ranking", help="Each step's models, best first.")] = False,
+    health: Annotated[
+        bool, typer.Option("--health", help="Each arm's verdict and remedy, worst first.")
+    ] = False,
     headroom: Annotated[bool, typer.Option("--headroom", help="Each arm's answers against its cap.")] = False,
     check: Annotated[
-        bool, typer.Option("--check", help="Headroom, exiting 1 unless every arm is safe.")
+        bool, typer.Option("--check", help="Health, or --headroom, exiting 1 unless every arm is safe.")
     ] = False,
     as_csv: Annotated[
         bool, typer.Option("--csv", help="Print CSV: rollups, or every row with --calls.")
@@ -37,7 +41,8 @@ def usage(
     as_json: Json = False,
 ) -> None:
     """Show what was spent, and how much of it bought nothing."""
-    report = "headroom" if headroom or check else "ranking" if ranking else "calls" if calls else "rollups"
+    asked = {"headroom": headroom, "health": health or check, "ranking": ranking, "calls": calls}
+    report = next((name for name, wanted in asked.items() if wanted), "rollups")
     params = {
         "by": by,
         "rule": rule,
@@ -48,7 +53,7 @@ def usage(
     }
     with Client() as client:
         if as_csv:
-            if report in ("headroom", "ranking"):
+            if report not in ("rollups", "calls"):
                 raise ConfigError("--csv is for rollups and --calls. Use --json here.")
             return client.download(f"/usage/{report}", params | {"format": "csv"}, sys.stdout.buffer)
         found = client.request("GET", f"/usage/{report}", params=params)
@@ -58,6 +63,8 @@ def usage(
         say("No calls.")
     elif report == "rollups":
         show_rollup(list(dict.fromkeys(name.strip() for name in by.split(",") if name.strip())), found, tz)
+    elif report == "health":
+        _show_health(found["items"])
     else:
         columns = _COLUMNS[report]
         table(list(columns), ([show(item) for show in columns.values()] for item in found["items"]))
@@ -82,6 +89,15 @@ def show_rollup(by: list[str], found: dict[str, Any], tz: str) -> None:
     )
 
 
+def _show_health(arms: list[dict[str, Any]]) -> None:
+    troubled = [arm for arm in arms if arm["verdict"] != "safe"]
+    for arm in troubled:
+        say(f"{arm['verdict']}: {arm['rule']} / {arm['step']} on {arm['provider']}/{arm['model']}")
+        say(f"  {arm['reason']}")
+        say(f"  {arm['remedy']}" + (f" ({arm['setting']})" if arm["setting"] else ""))
+    say(f"Safe arms: {len(arms) - len(troubled):,} of {len(arms):,}.")
+
+
 def _field(name: str) -> Any:
     return lambda item: item[name]
 
@@ -102,15 +118,16 @@ _COLUMNS: dict[str, dict[str, Any]] = {
         "cap": _field("max_tokens"),
         "peak": _field("peak_output_tokens"),
         "reasoning": lambda item: f"{item['reasoning_share']:.0%}",
-        "verdict": _field("verdict"),
+        "room": _field("verdict"),
         "set cap to": lambda item: None if item["verdict"] == "safe" else item["suggested_max_tokens"],
     },
     "ranking": {
         **_ARM,
         "calls": _field("calls"),
-        **{name: _share(name) for name in ("ok", "empty", "truncated", "refused", "timeout", "rate_limited")},
+        **{name: _share(name) for name in get_args(Outcome)[::-1] if name != "pending"},
         "latency": lambda item: f"{item['mean_latency_ms']:,} ms",
         "per result": lambda item: item["cost_per_ok_usd"] and dollars(item["cost_per_ok_usd"]),
+        "verdict": _field("verdict"),
     },
     "calls": {
         "time": lambda item: item["created_at"][:19] + "Z",

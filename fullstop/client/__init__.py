@@ -178,6 +178,11 @@ class _Operations:
             results.Page[results.Call], (yield from self._request("GET", "/usage/calls", params=filters))
         )
 
+    def _health(self, /, **filters: Any) -> Steps[list[results.ArmHealth]]:
+        """Each arm's verdict and remedy, worst first."""
+        found = yield from self._request("GET", "/usage/health", params=filters)
+        return _typed(list[results.ArmHealth], found["items"])
+
     def _headroom(self, /, **filters: Any) -> Steps[list[results.Headroom]]:
         found = yield from self._request("GET", "/usage/headroom", params=filters)
         return _typed(list[results.Headroom], found["items"])
@@ -277,6 +282,7 @@ class Client(_Operations):
     batch = _blocking(_Operations._batch)
     usage = _blocking(_Operations._usage)
     calls = _blocking(_Operations._calls)
+    health = _blocking(_Operations._health)
     headroom = _blocking(_Operations._headroom)
 
     def download(self, path: str, params: Mapping[str, Any], file: BinaryIO) -> None:
@@ -334,6 +340,7 @@ class AsyncClient(_Operations):
     batch = _awaiting(_Operations._batch)
     usage = _awaiting(_Operations._usage)
     calls = _awaiting(_Operations._calls)
+    health = _awaiting(_Operations._health)
     headroom = _awaiting(_Operations._headroom)
 
     async def close(self) -> None:

@@ -12,6 +12,7 @@ RunStatus = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Outcome = Literal[
     "pending", "unknown", "timeout", "rate_limited", "error", "refused", "truncated", "empty", "invalid", "ok"
 ]
+Verdict = Literal["down", "failing", "useless", "truncating", "thin", "safe"]
 
 
 @dataclass
@@ -159,6 +160,7 @@ class RollupItem(Sums):
     day: str | None = None
     hour: datetime | None = None
     labels: dict[str, str | None] | None = None
+    month: str | None = None
 
 
 @dataclass
@@ -183,6 +185,24 @@ class Headroom:
 
 
 @dataclass
+class ArmHealth:
+    rule: str
+    step: str
+    provider: str
+    model: str
+    verdict: Verdict
+    reason: str
+    remedy: str | None
+    setting: str | None
+    calls: int
+    max_tokens: int | None
+    peak_output_tokens: int | None
+    headroom: float | None
+    reasoning_share: float | None
+    suggested_max_tokens: int | None
+
+
+@dataclass
 class Ranking:
     rule: str
     step: str
@@ -195,6 +215,7 @@ class Ranking:
     cost_per_ok_usd: Decimal | None
     unpriced_calls: int
     useless: bool
+    verdict: Verdict | None = None
 
 
 @dataclass

@@ -1,21 +1,25 @@
 """Headroom: how near each arm's answers come to the cap that the rule would send now."""
 
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 from sqlalchemy import func, select
 from sqlmodel import col
 
 from fullstop.common import clock, sizes
+from fullstop.ledger.pacing import paced
 from fullstop.ledger.sums import total
-from fullstop.rules.plan import ArmPlan, Plan
+from fullstop.rules.plan import ArmPlan, Plan, StepPlan
 from fullstop.store.rows import columns_of, shape_of
 from fullstop.store.tables.ledger import Peak, Peaks
 from fullstop.store.tables.rules import Rules
 from fullstop.store.tx import Tx
 
-_ORDER = ("truncating", "thin", "safe")
+# Worst first.
+Verdict = Literal["truncating", "thin", "safe"]
+_ORDER: tuple[Verdict, ...] = get_args(Verdict)
 
 
 @dataclass
@@ -30,7 +34,18 @@ class Headroom:
     headroom: float
     reasoning_share: float
     suggested_max_tokens: int
-    verdict: str
+    verdict: Verdict
+
+
+@dataclass
+class ArmCalls:
+    """An arm as its rule has it now, and the calls that its model has had in that step."""
+
+    rule: str
+    step: StepPlan
+    step_field: str
+    arm: ArmPlan
+    peaks: list[Peak]
 
 
 def peaks(tx: Tx, rule: str | None, since: int) -> dict[str, list[Peak]]:
@@ -44,33 +59,39 @@ def peaks(tx: Tx, rule: str | None, since: int) -> dict[str, list[Peak]]:
         .group_by(*groups, Rules.version)
     )
     found = defaultdict(list)
-    for row in tx.execute(statement if rule is None else statement.where(col(Peaks.rule_id) == rule)):
+    if rule is not None:
+        statement = statement.where(col(Peaks.rule_id) == rule)
+    for row in paced(tx, tx.execute(statement), 500):
         found[row[-1]].append(shape_of(Peak).row(row))
     return found
 
 
-def judge(
+def arms(
     by_version: Mapping[str, list[Peak]], plans: Mapping[str, Plan], seen_reasoning: Container[str]
-) -> list[Headroom]:
+) -> Iterator[ArmCalls]:
     """`plans` holds each rule as it is now, by version. Arms that a rule no longer has are left out."""
-    answered = defaultdict(list)
-    for version, rows in by_version.items():
-        for row in rows:
-            if row.max_tokens and (row.peak or row.outcome == "truncated"):
-                answered[version, row.step, f"{row.provider}/{row.model}"].append(row)
-    items = []
-    for (version, step_name, model), found in answered.items():
-        steps = plans[version].steps if version in plans else []
-        arms = [arm for step in steps if step.name == step_name for arm in step.arms if arm.model == model]
-        # A chain can name a model twice, to try again with more room. The roomier arm decides.
-        if arms := [arm for arm in arms if arm.wire != "images"]:
-            items.append(
-                _item(max(arms, key=lambda arm: arm.cap(1, seen_reasoning) or 0), found, seen_reasoning)
-            )
+    for version, plan in plans.items():
+        called = defaultdict(list)
+        for row in by_version.get(version, ()):
+            called[row.step, f"{row.provider}/{row.model}"].append(row)
+        for index, step in enumerate(plan.steps):
+            # A chain can name a model twice, to try again with more room. The roomier arm decides.
+            by_room = sorted(step.arms, key=lambda arm: arm.cap(1, seen_reasoning) or 0)
+            for model, arm in {arm.model: arm for arm in by_room}.items():
+                yield ArmCalls(plan.rule_id, step, f"steps.{index}", arm, called[step.name, model])
+
+
+def worst_first(items: list[Headroom]) -> list[Headroom]:
     return sorted(items, key=lambda item: (_ORDER.index(item.verdict), item.headroom, item.rule))
 
 
-def _item(arm: ArmPlan, rows: list[Peak], seen_reasoning: Container[str]) -> Headroom:
+def judge_arm(called: ArmCalls, seen_reasoning: Container[str]) -> Headroom | None:
+    """None if the arm takes no cap, or has given no answer."""
+    arm = called.arm
+    rows = [row for row in called.peaks if row.max_tokens and (row.peak or row.outcome == "truncated")]
+    if not rows or arm.wire == "images":
+        return None
+    verdict: Verdict
     judged = []
     for row in rows:
         cap = arm.cap(row.items or 1, seen_reasoning) or 1

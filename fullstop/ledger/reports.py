@@ -7,12 +7,12 @@ import orjson
 
 from fullstop.client import results
 from fullstop.common import clock, spreadsheet
-from fullstop.ledger import headroom, ranking, rollups, usage, views
+from fullstop.ledger import headroom, health, ranking, rollups, usage, views
 from fullstop.ledger.fold import fold_all
 from fullstop.ledger.pacing import in_turns
 from fullstop.runtime import Runtime
 
-HEADROOM_DAYS = 7
+_DAYS_JUDGED = 7
 _CSV_LINES = 50
 _CALL_COLUMNS = [field.name for field in fields(results.Call) if field.name != "rejected_text"]
 _SUM_COLUMNS = [field.name for field in fields(results.Sums)]
@@ -63,14 +63,33 @@ async def calls_csv(
         rows, cursor = await runtime.database.report(usage.page, wanted, 1000, cursor)
 
 
-async def cap_headroom(runtime: Runtime, rule: str | None, since: int | None) -> list[headroom.Headroom]:
+async def _arms(runtime: Runtime, rule: str | None, since: int | None) -> list[headroom.ArmCalls]:
     await fold_all(runtime.database)
     await runtime.rules.learn_reasoners()
-    since = clock.now() - HEADROOM_DAYS * clock.DAY if since is None else since
-    peaks = await runtime.database.report(headroom.peaks, rule, since)
-    return headroom.judge(peaks, await runtime.rules.plans(peaks), runtime.rules.reasoners)
+    peaks = await runtime.database.report(headroom.peaks, rule, _look_back_to(since))
+    arms: list[headroom.ArmCalls] = []
+    async for versions in in_turns(peaks, 50):
+        arms += headroom.arms(peaks, await runtime.rules.plans(versions), runtime.rules.reasoners)
+    return arms
+
+
+def _look_back_to(since: int | None) -> int:
+    return clock.now() - _DAYS_JUDGED * clock.DAY if since is None else since
+
+
+async def arm_health(
+    runtime: Runtime, rule: str | None = None, since: int | None = None
+) -> list[health.ArmHealth]:
+    arms = await _arms(runtime, rule, since)
+    return await runtime.database.report(health.judge, arms, runtime.rules.reasoners, _look_back_to(since))
+
+
+async def cap_headroom(runtime: Runtime, rule: str | None, since: int | None) -> list[headroom.Headroom]:
+    found: list[headroom.Headroom] = []
+    async for arms in in_turns(await _arms(runtime, rule, since), 50):
+        found += filter(None, (headroom.judge_arm(arm, runtime.rules.reasoners) for arm in arms))
+    return headroom.worst_first(found)
 
 
 async def model_ranking(runtime: Runtime, wanted: usage.CallFilter) -> list[ranking.Ranking]:
-    await fold_all(runtime.database)
-    return await runtime.database.report(ranking.rank, wanted)
+    return await runtime.database.report(ranking.rank, wanted, await arm_health(runtime, wanted.rule))
