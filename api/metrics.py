@@ -1,62 +1,164 @@
-"""Prometheus metrics. They are read from the database, so they cover every worker and survive restarts."""
+"""Prometheus metrics. They are read from the database, so they cover every worker and survive restarts.
 
-from collections.abc import Iterable, Iterator
+All are kept sums or counts of live rows, so a scrape takes no longer as history grows.
+"""
+
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
 
 from prometheus_client import generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric, SummaryMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
+from sqlalchemy import select
 
 from fullstop.common.money import UNITS_PER_USD
-from fullstop.ledger import reports, rollups
+from fullstop.ledger import rollups
+from fullstop.ledger.fold import fold_all
+from fullstop.ledger.pacing import in_turns, paced
+from fullstop.ledger.sums import Sums
 from fullstop.runs import overview
 from fullstop.runtime import Runtime
+from fullstop.store.deltas import LATENCY_BOUNDS_MS
+from fullstop.store.rows import columns_of
+from fullstop.store.tables.ledger import Outcome
+from fullstop.store.tables.limits import ArmState
+from fullstop.store.tables.runs import WaitReason
+from fullstop.store.tables.sums import Latency, RunCount
+from fullstop.store.tx import Tx
 
-_LABELS = ["provider", "model", "outcome"]
+_CALL_LABELS = ["rule", "provider", "model", "outcome"]
+_ALL_RULES = "*"
+_BOUNDS = [*(str(bound / 1000) for bound in LATENCY_BOUNDS_MS[:-1]), "+Inf"]
+_RUN_COUNTS, _LATENCIES, _ARM_STATES = (select(*columns_of(row)) for row in (RunCount, Latency, ArmState))
+
+
+@dataclass
+class _Family:
+    kind: type[CounterMetricFamily | GaugeMetricFamily | HistogramMetricFamily]
+    name: str
+    help: str
+    labels: Sequence[str]
+    # Each has its labels' values, and then what the kind's `add_metric` takes.
+    series: Iterable[tuple[Any, ...]]
+
+
+@dataclass
+class _Stored:
+    activity: overview.Activity
+    allowances: list[overview.Allowance]
+    runs: list[RunCount]
+    latencies: list[Latency]
+    arms: list[ArmState]
+    calls: list[tuple[rollups.Group, Sums]]
+
+
+@dataclass(eq=False)
+class _One(Collector):
+    metric: Metric
+
+    def collect(self) -> Iterable[Metric]:
+        return [self.metric]
 
 
 async def render(runtime: Runtime) -> bytes:
-    found = await reports.rollup(runtime, rollups.RollupQuery(_LABELS))
-    return generate_latest(_Snapshot(await runtime.database.read(overview.activity), found))
+    await fold_all(runtime.database)
+    stored = await runtime.database.report(_read, runtime.settings.global_budget)
+    families = (*_activity(stored), *_limits(stored), *_history(stored))
+    return b"".join([text for family in families async for text in _write(family)])
 
 
-class _Snapshot(Collector):
-    def __init__(self, activity: overview.Activity, found: rollups.Rollup) -> None:
-        self._activity, self._items = activity, found.items
+def _read(tx: Tx, global_budget: int | None) -> _Stored:
+    return _Stored(
+        overview.activity(tx),
+        overview.allowances(tx, global_budget),
+        tx.load(RunCount, _RUN_COUNTS),
+        tx.load(Latency, _LATENCIES),
+        tx.load(ArmState, _ARM_STATES),
+        list(paced(tx, rollups.rollup(tx, rollups.RollupQuery(_CALL_LABELS)).drain())),
+    )
 
-    def collect(self) -> Iterable[Metric]:
-        return [*self._gauges(), *self._counters()]
 
-    def _gauges(self) -> Iterator[Metric]:
-        now = self._activity
-        pending = sum(sums.calls for (*_, outcome), sums in self._items.items() if outcome == "pending")
-        for name, value, text in (
-            ("queue_depth", now.queued, "Runs waiting for a worker."),
-            ("queue_age_seconds", now.queue_age_seconds, "Age of the oldest run waiting for a worker."),
-            ("held_runs", now.held, "Batch runs waiting for their window."),
-            ("live_runs", now.running, "Runs in a worker's hands."),
-            ("pending_calls", pending, "Calls in flight."),
-            ("workers", now.workers, "Workers with a live lease."),
-            ("paused_batches", len(now.paused_batches), "Batches that have paused themselves."),
-            ("webhooks_waiting", now.webhooks_waiting, "Webhooks not yet accepted."),
-        ):
-            yield GaugeMetricFamily(f"fullstop_{name}", text, value)
+async def _write(family: _Family) -> AsyncIterator[bytes]:
+    """In parts, since thousands of rules make many series."""
 
-    def _counters(self) -> Iterator[Metric]:
-        calls = CounterMetricFamily("fullstop_calls", "Calls by outcome.", labels=_LABELS)
-        tokens = CounterMetricFamily(
-            "fullstop_tokens", "Output includes reasoning.", labels=[*_LABELS, "kind"]
-        )
-        cost = CounterMetricFamily("fullstop_cost_usd", "Known cost.", labels=_LABELS)
-        unpriced = CounterMetricFamily("fullstop_unpriced_calls", "Calls with no known cost.", labels=_LABELS)
-        latency = SummaryMetricFamily("fullstop_call_latency_seconds", "Time of calls.", labels=_LABELS)
-        for (provider, model, outcome), sums in self._items.items():
-            if outcome != "pending":
-                labels = [provider, model, outcome]
-                calls.add_metric(labels, sums.calls)
-                tokens.add_metric([*labels, "input"], sums.input_tokens)
-                tokens.add_metric([*labels, "output"], sums.output_tokens)
-                tokens.add_metric([*labels, "reasoning"], sums.reasoning_tokens)
-                cost.add_metric(labels, sums.cost / UNITS_PER_USD)
-                unpriced.add_metric(labels, sums.unpriced_calls)
-                latency.add_metric(labels, sums.calls, sums.latency_ms / 1000)
-        yield from (calls, tokens, cost, unpriced, latency)
+    def text(series: Iterable[tuple[Any, ...]]) -> bytes:
+        metric = family.kind(f"fullstop_{family.name}", family.help, labels=family.labels)
+        for one in series:
+            metric.add_metric(*one)
+        return generate_latest(_One(metric))
+
+    yield (heading := text(()))
+    async for part in in_turns(family.series):
+        yield text(part).removeprefix(heading)
+
+
+def _activity(stored: _Stored) -> Iterator[_Family]:
+    now = stored.activity
+    pending = sum(sums.calls for group, sums in stored.calls if group[-1] == Outcome.PENDING)
+    for name, value, text in (
+        ("queue_depth", now.queued, "Runs waiting for a worker."),
+        ("queue_age_seconds", now.queue_age_seconds, "Age of the oldest run waiting for a worker."),
+        ("held_runs", now.held, "Batch runs waiting for their window."),
+        ("live_runs", now.running, "Runs in a worker's hands."),
+        ("pending_calls", pending, "Calls in flight."),
+        ("workers", now.workers, "Workers with a live lease."),
+        ("paused_batches", len(now.paused_batches), "Batches that have paused themselves."),
+        ("webhooks_waiting", now.webhooks_waiting, "Webhooks not yet accepted."),
+    ):
+        yield _Family(GaugeMetricFamily, name, text, [], [([], value)])
+    waiting = (([reason], now.waiting.get(reason, 0)) for reason in WaitReason)
+    yield _Family(GaugeMetricFamily, "waiting_runs", "Runs that wait, by reason.", ["reason"], waiting)
+    # A model has a state for each address that it has been called at.
+    down = {(*arm.model.split("/", 1),): 1 for arm in stored.arms if arm.down}
+    yield _Family(GaugeMetricFamily, "model_down", "1 during an outage.", ["provider", "model"], down.items())
+
+
+def _limits(stored: _Stored) -> Iterator[_Family]:
+    for kind, name, field, unit, text in (
+        ("daily_budget", "daily_budget_usd", "limit", UNITS_PER_USD, "The budget. The rule * is all rules."),
+        ("daily_budget", "daily_spent_usd", "used", UNITS_PER_USD, "Today's known costs under a budget."),
+        ("daily_budget", "daily_held_usd", "held", UNITS_PER_USD, "Worst cases that a budget holds today."),
+        ("daily_cap", "daily_cap_runs", "limit", 1, "The daily cap."),
+        ("daily_cap", "daily_used_runs", "used", 1, "Today's runs under a daily cap."),
+    ):
+        series = [
+            ([a.rule or _ALL_RULES], getattr(a, field) / unit) for a in stored.allowances if a.kind == kind
+        ]
+        yield _Family(GaugeMetricFamily, name, text, ["rule"], series)
+
+
+def _history(stored: _Stored) -> Iterator[_Family]:
+    runs = (([row.rule_id, row.status, row.error], row.runs) for row in stored.runs)
+    yield _Family(CounterMetricFamily, "runs", "Runs that have ended.", ["rule", "status", "error"], runs)
+
+    ended = [item for item in stored.calls if item[0][-1] != Outcome.PENDING]
+    calls = ((group, sums.calls) for group, sums in ended)
+    yield _Family(CounterMetricFamily, "calls", "Calls by outcome.", _CALL_LABELS, calls)
+    tokens = (
+        ([*group, kind], getattr(sums, f"{kind}_tokens"))
+        for group, sums in ended
+        for kind in ("input", "output", "reasoning")
+    )
+    yield _Family(
+        CounterMetricFamily, "tokens", "Output includes reasoning.", [*_CALL_LABELS, "kind"], tokens
+    )
+    cost = ((group, sums.cost / UNITS_PER_USD) for group, sums in ended)
+    yield _Family(CounterMetricFamily, "cost_usd", "Known cost.", _CALL_LABELS, cost)
+    unpriced = ((group, sums.unpriced_calls) for group, sums in ended)
+    yield _Family(CounterMetricFamily, "unpriced_calls", "Calls with no known cost.", _CALL_LABELS, unpriced)
+    # It has no rule, since each series of a histogram is fifteen lines.
+    latency = _histograms(stored.latencies)
+    yield _Family(HistogramMetricFamily, "call_latency_seconds", "Time of calls.", _CALL_LABELS[1:], latency)
+
+
+def _histograms(latencies: list[Latency]) -> Iterator[tuple[Any, ...]]:
+    groups = defaultdict(list)
+    for row in latencies:
+        groups[row.provider, row.model, row.outcome].append(row)
+    for group, rows in groups.items():
+        calls = {row.bound_ms: row.calls for row in rows}
+        counts = accumulate(calls.get(bound, 0) for bound in LATENCY_BOUNDS_MS)
+        yield group, list(zip(_BOUNDS, counts, strict=True)), sum(row.latency_ms for row in rows) / 1000
