@@ -48,8 +48,8 @@ class Problem(FullstopError):
 
 
 _STATUSES = {
-    404: ("unknown_rule", "unknown_run", "unknown_batch"),
-    409: ("already_generating", "daily_cap", "daily_budget", "not_resumable", "other_rule"),
+    404: ("unknown_rule", "unknown_run", "unknown_batch", "unknown_budget"),
+    409: ("already_generating", "daily_cap", "daily_budget", "budget", "not_resumable", "other_rule"),
     422: ("idempotency_key_reused",),
     429: ("queue_full",),
     503: ("bucket_unavailable",),
@@ -164,6 +164,12 @@ class RunCancelledError(GenerationError):
     code = "cancelled"
 
 
+class RunSupersededError(GenerationError):
+    """A newer request cancelled the run while it waited for an earlier one. No call was made."""
+
+    code = "superseded"
+
+
 class DailyCapError(GenerationError):
     """The rule had used its runs for the day. No call was made."""
 
@@ -174,6 +180,16 @@ class DailyBudgetError(GenerationError):
     """A call's worst case did not fit the day's budget, so it was not made."""
 
     code = "daily_budget"
+
+
+class BudgetError(GenerationError):
+    """A call's worst case did not fit the budget of one of the run's labels, so it was not made."""
+
+    code = "budget"
+
+
+class BudgetRefusal(Problem, BudgetError):
+    """The client raises it for a refused request, so that one `except BudgetError` covers that and a failed run."""
 
 
 class TemplateError(GenerationError):

@@ -7,7 +7,7 @@ from typing import Any
 
 from fullstop.common import clock, jsontext
 from fullstop.common.memory import Hold
-from fullstop.errors import DailyBudgetError, DailyCapError, GenerationError, RateLimitedError
+from fullstop.errors import BudgetError, DailyBudgetError, DailyCapError, GenerationError, RateLimitedError
 from fullstop.limits import lines
 from fullstop.limits.reserve import Refused, Skipped
 from fullstop.rules.plan import ArmPlan, Plan, StepPlan
@@ -95,7 +95,7 @@ async def _open_first_available(
         passed.append(_Passed(index, answer))
         if index < last and answer.error is not DailyCapError:
             index += 1
-        elif skipped and answer.error is DailyBudgetError:
+        elif skipped and answer.error in (DailyBudgetError, BudgetError):
             # The arms after the one that is down are too dear, so the run waits for that one.
             index = last = step.arms.index(skipped[-1])
             passed = [each for each in passed if each.index < index]

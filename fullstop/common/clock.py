@@ -53,6 +53,15 @@ def next_month(day: date) -> date:
     return date(day.year + day.month // 12, day.month % 12 + 1, 1)
 
 
+def span_around(moment: int, period: str, timezone: str) -> tuple[int, int]:
+    """The start and end of the local "day" or "month" that holds `moment`."""
+    day = to_datetime(moment, timezone).date()
+    first, after = (
+        (day, day + timedelta(days=1)) if period == "day" else (day.replace(day=1), next_month(day))
+    )
+    return midnight(first, timezone), midnight(after, timezone)
+
+
 def parse_moment(text: str, timezone: str = "UTC", end: bool = False) -> int:
     """A time, an age such as `90d`, or the start in `timezone` of `today`, a date or a month.
 

@@ -14,7 +14,9 @@ from fullstop.store.tx import Tx
 class LineKind(StrEnum):
     PROVIDER = "provider"  # Its configured limits.
     ARMS = "arms"  # Any one of these arms, which are down or were slowed by a 429.
-    BUDGET = "budget"
+    BUDGET = "budget"  # A rule's, or that of all rules.
+    LABEL = "label"  # The budget of one label's value.
+    EARLIER_RUN = "earlier_run"  # Each run waits for the live run of its own rule and key.
     RETRY = "retry"  # Each run's own time.
 
 
@@ -30,7 +32,12 @@ def of_budget(scope: str) -> str:
     return f"{LineKind.BUDGET}:{scope}"
 
 
+def of_label(scope: str) -> str:
+    return f"{LineKind.LABEL}:{scope}"
+
+
 RETRIES = f"{LineKind.RETRY}:"
+NEXT_RUNS = f"{LineKind.EARLIER_RUN}:"
 
 
 def parse(line: str) -> tuple[str, str]:

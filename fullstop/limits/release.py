@@ -16,9 +16,9 @@ from fullstop.limits.lines import LineKind
 from fullstop.queues import Job
 from fullstop.settings import Settings
 from fullstop.store.rows import columns_of
-from fullstop.store.sql import LIMIT, distinct_values
+from fullstop.store.sql import LIMIT, distinct_values, each
 from fullstop.store.tables.limits import ArmState, RateLimit
-from fullstop.store.tables.runs import RunStatus, Wait, Waits
+from fullstop.store.tables.runs import Batch, RunStatus, Wait, Waits
 from fullstop.store.tx import Tx
 from fullstop.store.unit_of_work import UnitOfWork
 
@@ -40,6 +40,15 @@ _HEAD = (
     .order_by(col(Waits.wake_at), col(Waits.run_id))
     .limit(LIMIT)
 )
+_LINE = each("lines")
+_FIRST_NEEDS = select(
+    _LINE,
+    select(Waits.need)
+    .where(_UNRELEASED, col(Waits.line) == _LINE)
+    .order_by(col(Waits.wake_at), col(Waits.run_id))
+    .limit(1)
+    .scalar_subquery(),
+)
 
 
 @dataclass(slots=True)
@@ -59,11 +68,17 @@ def release(tx: Tx, settings: Settings) -> Released:
     runs = work.lock_runs(wait.run_id for wait in chosen)
     # Read again under the locks, since a run may have been cancelled or moved in between.
     stored = tx.fetch(Wait, runs)
+    batches = tx.fetch(Batch, {run.batch_id for run in runs.values() if run.batch_id})
     jobs = []
     for wait in chosen:
         run, now = runs[wait.run_id], stored.get(wait.run_id)
         if now is None or now.line != wait.line or run.status is not RunStatus.QUEUED:
             stored.pop(run.id, None)
+            continue
+        # A label's line may hold any number of a batch's runs, and the batch's brake must stop those too.
+        if run.batch_id and batches[run.batch_id].paused and lines.parse(wait.line)[0] == LineKind.LABEL:
+            del stored[run.id]
+            work.hold(run)
             continue
         now.released = True
         work.requeue(run)
@@ -84,7 +99,11 @@ class _Chooser:
         self.arms = self.tx.fetch(
             ArmState, {key for listed in subjects[LineKind.ARMS] for key in listed.split()}
         )
-        self.budgets = budgets.by_scope(self.tx, subjects[LineKind.BUDGET], settings.global_budget, self.now)
+        self.budgets = budgets.by_line(
+            self.tx, subjects[LineKind.BUDGET], subjects[LineKind.LABEL], settings.global_budget, self.now
+        )
+        # There may be a line for each customer, and in most not even the first run can move.
+        self.first_needs = dict(self.tx.rows(_FIRST_NEEDS, lines=list(self.budgets)) if self.budgets else ())
         self.counters.read([budget.counter_id for budget in self.budgets.values()])
 
     def choose(self, line: str) -> list[Wait]:
@@ -96,8 +115,8 @@ class _Chooser:
                 return self._head(line, room)
             case LineKind.ARMS, listed:
                 return self._for_arms(line, listed.split())
-            case LineKind.BUDGET, scope if scope in self.budgets:
-                return self._for_budget(line, self.budgets[scope])
+            case LineKind.BUDGET | LineKind.LABEL, _ if line in self.budgets:
+                return self._for_budget(line, self.budgets[line])
         # The line of retries, or one whose limit is gone.
         return self._head(line, _AT_ONCE)
 
@@ -116,18 +135,15 @@ class _Chooser:
     def _for_budget(self, line: str, budget: budgets.Budget) -> list[Wait]:
         used = self.counters[budget.counter_id]
         room = budget.room(used) - self.on_their_way.get(line, (0, 0))[1]
-
-        def moving(waits: list[Wait]) -> list[Wait]:
-            left, found = room, []
-            for wait in waits:
-                # A call that can never fit goes too, to be refused or to try its next arm.
-                if not budget.refusal(wait.need, used):
-                    if wait.need > left:
-                        break
-                    left -= wait.need
-                found.append(wait)
-            return found
-
-        # Usually not even the first can move, so it is read alone.
-        first = self.tx.load(Wait, _HEAD, line=line, now=self.now, limit=1)
-        return moving(self._head(line, _AT_ONCE)) if moving(first) else []
+        first = self.first_needs[line]
+        if first is None or (first > room and budget.can_fit(first, used)):
+            return []
+        moving = []
+        for wait in self._head(line, _AT_ONCE):
+            # A call that can never fit goes too, to be refused or to try its next arm.
+            if budget.can_fit(wait.need, used):
+                if wait.need > room:
+                    break
+                room -= wait.need
+            moving.append(wait)
+        return moving

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sqlalchemy import select
 from sqlmodel import col
 
-from fullstop.errors import DailyBudgetError, DailyCapError, GenerationError, ProviderError, RateLimitedError
+from fullstop.errors import DailyCapError, GenerationError, ProviderError, RateLimitedError
 from fullstop.limits import arms, budgets, daily_cap, lines, outages, rate_limits
 from fullstop.providers.presets import Provider
 from fullstop.settings import Settings
@@ -124,18 +124,25 @@ class _Opening:
 
     def _lock_counters(self, reservations: list[Reservation]) -> None:
         self.budgets: dict[str, list[budgets.Budget]] = {}
+        labels = self.work.counters.labels
+        labels.load((reservation.call.labels for reservation in reservations), lock=True)
         for reservation in reservations:
             call, rule = reservation.call, self.rules[reservation.call.rule_id]
             call.day = counters.rule_day(rule.id, rule.timezone, call.created_at)
-            self.budgets[call.id] = budgets.of_rule(rule, self.settings.global_budget, call.created_at)
+            # A label's come first, so that a customer's own limit neither pauses a batch nor fills a shared line.
+            self.budgets[call.id] = [
+                *budgets.of_labels(labels[call.labels], call.created_at),
+                *budgets.of_rule(rule, self.settings.global_budget, call.created_at),
+            ]
         if any(self.budgets.values()) or any(rule.daily_cap is not None for rule in self.rules.values()):
             ids = {run.day for run in self.runs.values()}
-            for reservation in reservations:
-                ids |= {reservation.call.day, counters.global_day(reservation.call.created_at)}
+            for call in (reservation.call for reservation in reservations):
+                ids |= {call.day, counters.global_day(call.created_at)}
+                ids.update(labels.counter_ids(call.labels, call.created_at))
             self.work.counters.lock(ids)
 
     def _lines_of(self, reservation: Reservation) -> list[str]:
-        found = [lines.of_budget(budget.scope) for budget in self.budgets[reservation.call.id]]
+        found = [budget.line for budget in self.budgets[reservation.call.id]]
         if reservation.provider.name in self.providers:
             found.append(lines.of_provider(reservation.provider.name))
         if reservation.arm_id in self.paced_arms:
@@ -163,7 +170,7 @@ class _Opening:
             return Refused(DailyCapError, daily_cap.message(rule))
         for budget in self.budgets[call.id]:
             if message := budget.refusal(reservation.worst_case, self.work.counters[budget.counter_id]):
-                return Refused(DailyBudgetError, message)
+                return Refused(budget.error, message)
         return None
 
     def _unavailable(self, run: Run, reservation: Reservation, arm: ArmState) -> Skipped | Refused | None:
@@ -196,7 +203,7 @@ class _Opening:
                 run_id=run.id, line=line, reason=WaitReason.RATE_LIMIT, message=rate_limits.arm_message(arm)
             )
         for budget in self.budgets[reservation.call.id]:
-            line, need = lines.of_budget(budget.scope), reservation.call.reserved
+            line, need = budget.line, reservation.call.reserved
             if must_wait(line, need <= budget.room(self.work.counters[budget.counter_id])):
                 message = budget.waiting_message()
                 return Wait(run_id=run.id, line=line, reason=WaitReason.BUDGET, message=message, need=need)

@@ -4,17 +4,18 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from sqlalchemy import Select, bindparam, func, literal_column, select
+from sqlalchemy import Select, bindparam, exists, func, literal_column, select
 from sqlmodel import col
 
 from fullstop.common import clock
+from fullstop.limits import lines
 from fullstop.providers.presets import Provider
 from fullstop.queues import Job
 from fullstop.runs import leases
 from fullstop.runtime import Runtime
 from fullstop.store.rows import columns_of
 from fullstop.store.sql import LIMIT
-from fullstop.store.tables.runs import Batch, Batches, Marker, Markers, MarkerState
+from fullstop.store.tables.runs import Batch, Batches, Marker, Markers, MarkerState, Waits
 from fullstop.store.tx import Tx
 
 # The rest of the fleet stays free for single runs.
@@ -25,11 +26,16 @@ _UNKNOWN_FLEET = 10
 ACTIVE = select(*columns_of(Batch)).where(col(Batches.queued) + Batches.running > literal_column("0"))
 ANY_TO_FEED = ACTIVE.where(~col(Batches.paused), col(Batches.queued) > 0).exists()
 _ACTIVE_IN_ORDER = ACTIVE.order_by(col(Batches.id))
+# Such a run takes no part of its batch's width, so that one customer at their limit holds up no other.
+_WAITS_FOR_ITS_LABEL = exists().where(
+    col(Waits.run_id) == Markers.run_id, ~col(Waits.released), col(Waits.line).like(lines.of_label("%"))
+)
 _RELEASED = (
     select(
         col(Markers.batch_id), func.count(), func.count().filter(col(Markers.state) != MarkerState.WAITING)
     )
     .where(col(Markers.batch_id).is_not(None), col(Markers.state) != MarkerState.HELD)
+    .where(~_WAITS_FOR_ITS_LABEL)
     .group_by(col(Markers.batch_id))
 )
 UNLOCKED_MARKERS = select(*columns_of(Marker)).with_for_update(skip_locked=True)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from fullstop.errors import RunInterruptedError
+from fullstop.errors import BudgetError, RunInterruptedError
 from fullstop.store.tables.runs import Batch, Run, RunStatus
 from fullstop.store.tx import Tx
 
@@ -38,9 +38,9 @@ class BatchChanges:
                 change.runs[run.status] += sign
 
     def count_end(self, run: Run, error: Error | None) -> None:
-        # A cancel or a lost worker says nothing about the rule.
-        interrupted = error is not None and error["code"] == RunInterruptedError.code
-        if run.batch_id and run.status is not RunStatus.CANCELLED and not interrupted:
+        # A cancel, a lost worker or one customer's empty budget says nothing about the rule.
+        blameless = error is not None and error["code"] in (RunInterruptedError.code, BudgetError.code)
+        if run.batch_id and run.status is not RunStatus.CANCELLED and not blameless:
             self._changes[run.batch_id].ends.append(error)
 
     def pause(self, batch_id: str, reason: str) -> None:

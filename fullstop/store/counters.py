@@ -1,12 +1,14 @@
-"""The daily counters behind caps and budgets.
+"""The counters behind caps and budgets.
 
-They are kept for every rule, so that a limit set at noon knows the morning.
+The daily ones are kept for every rule, so that a limit set at noon knows the morning. A label has counters only
+while it has a budget.
 """
 
 from collections.abc import Collection
 from functools import lru_cache
 
 from fullstop.common import clock
+from fullstop.store.label_counters import NO_LABELS, LabelMatches
 from fullstop.store.tables.ledger import Call, Outcome
 from fullstop.store.tables.limits import Counter
 from fullstop.store.tables.runs import LIVE, CapPlace, Run
@@ -42,6 +44,9 @@ class CounterChanges:
         self._tx = tx
         self._stored: dict[str, Counter] = {}
         self._changes: dict[str, Counter] = {}
+        self.labels = LabelMatches(tx)
+        # Their budgets are looked up together, when a counter is next needed.
+        self._labelled: list[tuple[Call, int]] = []
 
     def lock(self, ids: Collection[str]) -> None:
         """Name every counter that the transaction may touch, since locking some now and others later can deadlock."""
@@ -53,6 +58,7 @@ class CounterChanges:
         self._stored |= self._tx.fetch(Counter, set(ids) - self._stored.keys())
 
     def __getitem__(self, counter_id: str) -> Counter:
+        self._count_labelled()
         total = self._change(counter_id).clone()
         if stored := self._stored.get(counter_id):
             total.runs += stored.runs
@@ -70,7 +76,19 @@ class CounterChanges:
                 change.started += sign
 
     def count_call(self, call: Call, sign: int) -> None:
-        for counter_id in (call.day, global_day(call.created_at)):
+        self._count_call(call, sign, (call.day, global_day(call.created_at)))
+        if call.labels != NO_LABELS:
+            self._labelled.append((call.clone(), sign))
+
+    def _count_labelled(self) -> None:
+        if self._labelled:
+            self.labels.load((call.labels for call, _ in self._labelled), lock=True)
+            for call, sign in self._labelled:
+                self._count_call(call, sign, self.labels.counter_ids(call.labels, call.created_at))
+            self._labelled = []
+
+    def _count_call(self, call: Call, sign: int, counter_ids: Collection[str]) -> None:
+        for counter_id in counter_ids:
             change = self._change(counter_id)
             if call.outcome is Outcome.PENDING:
                 change.reserved += sign * call.reserved
@@ -85,6 +103,7 @@ class CounterChanges:
         return change
 
     def write(self) -> None:
+        self._count_labelled()
         self._tx.add(
             c for c in self._changes.values() if c.runs or c.started or c.spent or c.reserved or c.unknown
         )

@@ -6,7 +6,7 @@ from functools import cache
 from operator import attrgetter
 from typing import Any, TypeVar, TypeVarTuple
 
-from sqlalchemy import ClauseElement, Select, select
+from sqlalchemy import ClauseElement, Select, Text, bindparam, func, select
 
 from fullstop.store.bulk import Verb, Write
 from fullstop.store.rows import R, shape_of
@@ -15,6 +15,7 @@ from fullstop.store.tables.base import Row
 
 T = TypeVar("T")
 Columns = TypeVarTuple("Columns")
+_SHARE = select(func.pg_advisory_xact_lock_shared(func.hashtext(bindparam("name", type_=Text))))
 
 
 class Tx(ABC):
@@ -31,6 +32,11 @@ class Tx(ABC):
     @abstractmethod
     def serialize(self, name: str) -> None:
         """Wait until no other transaction holds `name`."""
+
+    def share(self, name: str) -> None:
+        """Hold `name` together with other transactions, so that `serialize` waits for all of them."""
+        if self.postgres:
+            self.execute(_SHARE, name=f"fullstop.{name}")
 
     def execute(self, statement: ClauseElement, /, **params: Any) -> Sequence[Any]:
         """`params` fill the statement's `bindparam`s. Gives its rows, which are read by position."""
