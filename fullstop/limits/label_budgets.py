@@ -216,7 +216,7 @@ def page(tx: Tx, label: str | None, limit: int | None, cursor: str | None) -> tu
     """Every budget, and every value that has used a `*` budget in this period, by label and value."""
     now, after, most = clock.now(), cursor or "", limit and limit + 1
     # `>` is the character after `=`.
-    budgets = _IN_FORCE if label is None else _IN_FORCE.where(_SCOPE.between(f"{label}=", f"{label}>"))
+    budgets = _IN_FORCE if label is None else _IN_FORCE.where(f"{label}=" < _SCOPE, f"{label}>" > _SCOPE)
     found: dict[str, LabelBudget] = {}
     for default in tx.load(LabelBudget, budgets.where(_SCOPE.like(f"%={EVERY_VALUE}"))):
         name, value = parse(default.scope)
