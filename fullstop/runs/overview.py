@@ -70,12 +70,11 @@ class Allowance:
         return min((self.used + self.held) / self.limit, 1) if self.limit else 1
 
 
-def allowances(tx: Tx, global_budget: int | None) -> list[Allowance]:
+def allowances(tx: Tx, global_budget: int | None, only_rule: str | None = None) -> list[Allowance]:
     """Fullest first."""
     now = clock.now()
-    rules = {
-        counters.rule_day(rule.id, rule.timezone, now): rule for rule in tx.load(RuleLimits, _LIMITED_RULES)
-    }
+    limited = _LIMITED_RULES if only_rule is None else _LIMITED_RULES.where(col(Rules.id) == only_rule)
+    rules = {counters.rule_day(rule.id, rule.timezone, now): rule for rule in tx.load(RuleLimits, limited)}
     today = counters.CounterChanges(tx)
     today.read([*rules, counters.global_day(now)])
 

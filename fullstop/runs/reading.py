@@ -50,6 +50,7 @@ class RunFilter:
     ids: list[str] | None = None
     labels: dict[str, str] = field(default_factory=dict)
     until: int | None = None
+    key_part: str | None = None  # In any case.
 
 
 def unknown_run(run_id: str) -> Problem:
@@ -132,6 +133,8 @@ def search_for(tx: Tx, wanted: RunFilter, *more: Any) -> search.Search:
         found.append(Runs.id >= clock.first_id_at(wanted.since))
     if wanted.until is not None:
         found.append(Runs.id < clock.first_id_at(wanted.until))
+    if wanted.key_part:
+        found.append(col(Runs.key).icontains(wanted.key_part, autoescape=True))
     found += more
     # The conditions below change no answer. They lead the planner to a small index.
     if wanted.key:
