@@ -143,6 +143,13 @@ def _minute() -> int:
     return clock.now() // (60 * clock.SECOND)
 
 
+def listed_models(provider: Provider) -> list[str]:
+    """The names on the provider's price list, but for models that only take input, such as embeddings."""
+    lists = (found for found in get_snapshot().providers if found.id == provider.price_list)
+    now = datetime.now(UTC)
+    return [model.id for found in lists for model in found.models if model.get_prices(now, {}).output_mtok]
+
+
 @lru_cache(maxsize=4096)
 def _listed(price_list: str, model: str) -> ModelInfo | None:
     try:
