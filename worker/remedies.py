@@ -28,9 +28,9 @@ def explain(verdict: Verdict, arm: ArmPlan, call: Facts, status: int | None) -> 
     http = f"HTTP {status}: " if status and status >= 300 else ""
     match verdict.outcome:
         case "truncated":
-            what, fix = reason or "the answer was cut off", _for_truncated(call)
+            what, fix = reason or "the answer was cut off", _for_truncated(arm, call)
         case "empty":
-            what, fix = f"the answer was empty: it had {reason}", _for_empty(call)
+            what, fix = f"the answer was empty: it had {reason}", _for_empty(arm, call)
         case "refused":
             category = f" ({call['category']})" if call["category"] else ""
             what = f"the model refused{category}{': ' if reason else ''}{reason}"
@@ -69,16 +69,21 @@ def _thought(call: Facts) -> bool:
     )
 
 
-def _for_truncated(call: Facts) -> str:
+def _raise_cap(arm: ArmPlan) -> str:
+    """An arm's own cap overrides its step's, so raising the step's would change nothing."""
+    return "Raise max_tokens on this arm, not on the step" if arm.spec.max_tokens else "Raise max_tokens"
+
+
+def _for_truncated(arm: ArmPlan, call: Facts) -> str:
     if (call["finish_reason"] or "").lower() in ("model_context_window_exceeded", "model_length"):
         return "The context window is full: shorten the prompt or use a model with a larger one."
-    larger = f"Raise max_tokens (try {max(4 * (call['max_tokens'] or 0), 1024)})"
+    larger = f"{_raise_cap(arm)} (try {max(4 * (call['max_tokens'] or 0), 1024)})"
     return f"Reasoning counts against the cap. {larger}, or lower effort." if _thought(call) else f"{larger}."
 
 
-def _for_empty(call: Facts) -> str:
+def _for_empty(arm: ArmPlan, call: Facts) -> str:
     if _thought(call):
-        return "The model reasoned and then gave nothing. Raise max_tokens, or lower effort."
+        return f"The model reasoned and then gave nothing. {_raise_cap(arm)}, or lower effort."
     if "image_url" in call["blocks"]:
         return "The provider sent only a link, which Fullstop never fetches. Ask for base64 through `params`."
     return "Check that the model makes this kind of output, reword the prompt, or add a fallback model."
