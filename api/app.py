@@ -12,7 +12,7 @@ from fullstop.runs.service import RunService
 
 from . import dashboard, openapi
 from .auth import RequireKey
-from .routes import batches, links, operations, rules, runs, usage
+from .routes import batches, budgets, links, operations, rules, runs, usage
 from .state import api_key
 from .web import problem_response
 
@@ -30,7 +30,7 @@ def create_app(service: RunService) -> FastAPI:
     )
     app.state.runs = service
     # Routes are tried in order, so the busiest come first.
-    for module in (runs, rules, batches, usage, operations, links):
+    for module in (runs, rules, batches, usage, budgets, operations, links):
         app.include_router(module.router)
     dashboard.mount(app)
     app.add_middleware(RequireKey, key=api_key(service.runtime))

@@ -8,6 +8,7 @@ from pydantic import BaseModel, TypeAdapter
 from pydantic.json_schema import models_json_schema
 
 from fullstop.client.results import ProblemDocument
+from fullstop.limits.label_budgets import Budget
 from fullstop.rules.schema import Generate, GenerateBatch, Probe, Rule
 
 from .auth import OPEN_PATHS, OPEN_PREFIXES
@@ -42,7 +43,8 @@ def document(app: FastAPI) -> dict[str, Any]:
     if app.openapi_schema is None:
         found = get_openapi(title=app.title, version=app.version, summary=app.summary, routes=app.routes)
         _, bodies = models_json_schema(
-            [(model, "validation") for model in (Rule, Generate, GenerateBatch, Probe)], ref_template=_REF
+            [(model, "validation") for model in (Rule, Budget, Generate, GenerateBatch, Probe)],
+            ref_template=_REF,
         )
         schemas = found["components"]["schemas"]
         schemas |= bodies["$defs"] | {"ProblemDocument": TypeAdapter(ProblemDocument).json_schema()}

@@ -1,8 +1,10 @@
 """Fullstop runs LLM generations as background jobs. This module is its client and loads no server code."""
 
 from fullstop.client import AsyncClient, Client
+from fullstop.client.customers import BudgetUse
 from fullstop.client.results import ArmHealth, Batch, Call, Headroom, Page, Rollup, Run, Status
 from fullstop.errors import (
+    BudgetError,
     CallTimeoutError,
     ConfigError,
     DailyBudgetError,
@@ -28,6 +30,8 @@ __all__ = [
     "ArmHealth",
     "AsyncClient",
     "Batch",
+    "BudgetError",
+    "BudgetUse",
     "Call",
     "CallTimeoutError",
     "Client",

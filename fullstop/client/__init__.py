@@ -8,6 +8,7 @@ import time
 import uuid
 from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
 from datetime import date
+from decimal import Decimal
 from functools import cache, wraps
 from typing import Any, BinaryIO, Concatenate, ParamSpec, Self, TypeVar
 from urllib.parse import quote
@@ -15,8 +16,9 @@ from urllib.parse import quote
 import httpx
 
 from fullstop.client import results
+from fullstop.client.customers import BudgetUse
 from fullstop.common.environment import DEFAULT_URL, key_file, read_environment
-from fullstop.errors import ConfigError, Problem, UnreachableError, WaitTimeoutError
+from fullstop.errors import BudgetRefusal, ConfigError, Problem, UnreachableError, WaitTimeoutError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -183,6 +185,25 @@ class _Operations:
         found = yield from self._request("GET", "/usage/health", params=filters)
         return _typed(list[results.ArmHealth], found["items"])
 
+    def _put_budget(
+        self, label: str, value: str, usd: Decimal | float | str, *, period: str, timezone: str = "UTC"
+    ) -> Steps[BudgetUse]:
+        """`period` is "day" or "month". The value "*" gives every value a budget of its own, unless it has one."""
+        body = {"usd": str(usd), "period": period, "timezone": timezone}
+        return _typed(BudgetUse, (yield from self._request("PUT", budget_path(label, value), json=body)))
+
+    def _budget(self, label: str, value: str) -> Steps[BudgetUse]:
+        """What the value has spent, holds and has left, of its own budget or else of the label's "*"."""
+        return _typed(BudgetUse, (yield from self._request("GET", budget_path(label, value))))
+
+    def _budgets(self, /, **filters: Any) -> Steps[results.Page[BudgetUse]]:
+        """A page of budgets. The filters are those of `GET /budgets`."""
+        found = yield from self._request("GET", "/budgets", params=filters)
+        return _typed(results.Page[BudgetUse], found)
+
+    def _delete_budget(self, label: str, value: str) -> Steps[None]:
+        yield from self._request("DELETE", budget_path(label, value))
+
     def _headroom(self, /, **filters: Any) -> Steps[list[results.Headroom]]:
         found = yield from self._request("GET", "/usage/headroom", params=filters)
         return _typed(list[results.Headroom], found["items"])
@@ -193,12 +214,17 @@ def segment(text: str) -> str:
     return quote(text, safe="").replace(".", "%2E")
 
 
+def budget_path(label: str, value: str) -> str:
+    return f"/budgets/{segment(label)}/{segment(value)}"
+
+
 def _parsed(response: httpx.Response) -> Any:
     status, kind = response.status_code, response.headers.get("content-type", "")
     if "problem+json" in kind:
         found = response.json()
         extra = {name: found[name] for name in ("errors", "run_id") if name in found}
-        raise Problem(status, found["code"], found["detail"], **extra)
+        error = BudgetRefusal if found["code"] == "budget" else Problem
+        raise error(status, found["code"], found["detail"], **extra)
     if status != 204 and not (response.is_success and "json" in kind):
         raise Problem(status, "not_fullstop", f"HTTP {status}, and not from Fullstop. Check FULLSTOP_URL.")
     return response.json() if response.content else None
@@ -284,6 +310,10 @@ class Client(_Operations):
     calls = _blocking(_Operations._calls)
     health = _blocking(_Operations._health)
     headroom = _blocking(_Operations._headroom)
+    put_budget = _blocking(_Operations._put_budget)
+    budget = _blocking(_Operations._budget)
+    budgets = _blocking(_Operations._budgets)
+    delete_budget = _blocking(_Operations._delete_budget)
 
     def download(self, path: str, params: Mapping[str, Any], file: BinaryIO) -> None:
         """Stream a CSV export into a file."""
@@ -342,6 +372,10 @@ class AsyncClient(_Operations):
     calls = _awaiting(_Operations._calls)
     health = _awaiting(_Operations._health)
     headroom = _awaiting(_Operations._headroom)
+    put_budget = _awaiting(_Operations._put_budget)
+    budget = _awaiting(_Operations._budget)
+    budgets = _awaiting(_Operations._budgets)
+    delete_budget = _awaiting(_Operations._delete_budget)
 
     async def close(self) -> None:
         await self.http.aclose()
