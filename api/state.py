@@ -24,8 +24,12 @@ def api_key(runtime: Runtime) -> str:
     return runtime.settings.api_key.get_secret_value()
 
 
-async def run_view(request: Request, record: RunRecord) -> dict[str, Any]:
-    """The run as users see it, with links to the host that they asked."""
+def links_of(request: Request) -> views.Links:
+    """Links to the host that the user asked."""
     runtime, host = runtime_of(request), request.headers.get("host")
     base_url = f"{request.scope['scheme']}://{host}" if host else runtime.settings.url
-    return await views.run(record, runtime.blobs, views.Links(base_url, runtime.link_secret))
+    return views.Links(base_url, runtime.link_secret)
+
+
+async def run_view(request: Request, record: RunRecord) -> dict[str, Any]:
+    return await views.run(record, runtime_of(request).blobs, links_of(request))

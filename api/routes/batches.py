@@ -1,18 +1,23 @@
 """Batches."""
 
-from typing import Any
+import re
+from typing import Annotated, Any
+from urllib.parse import quote
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import StreamingResponse
 
+from fullstop.catalogue.results import MEDIA_TYPES, Format
 from fullstop.client import results
 from fullstop.common.documents import checked
 from fullstop.errors import Problem
-from fullstop.rules.schema import Generate, GenerateBatch
-from fullstop.runs import batches, views
+from fullstop.rules.schema import EstimateRows, Generate, GenerateBatch
+from fullstop.runs import batch_results, batch_views, batches, estimate
+from fullstop.runs.admit import Admitted
 
 from .. import web
 from ..openapi import takes
-from ..state import run_view, runs_of
+from ..state import links_of, run_view, runs_of, runtime_of
 
 router = APIRouter(tags=["batches"])
 
@@ -23,7 +28,13 @@ router = APIRouter(tags=["batches"])
     response_model=results.BatchAdmission,
     openapi_extra=takes(GenerateBatch, "Idempotency-Key", required=True),
 )
-async def generate_batch(rule_id: str, request: Request) -> Response:
+async def generate_batch(
+    rule_id: str,
+    request: Request,
+    brief: Annotated[
+        bool, Query(description="Give only the `id`, `status` and `created` of each run.")
+    ] = False,
+) -> Response:
     """Each item gets a run or a problem, in order. One bad item does not stop the others."""
     data = await web.read_json(request)
     given = data.get("items") if isinstance(data, dict) else None
@@ -31,48 +42,113 @@ async def generate_batch(rule_id: str, request: Request) -> Response:
         GenerateBatch, data | {"items": [Generate()] * len(given)} if isinstance(given, list) else data
     )
     items = [_item(item) for item in data["items"]]
-    good = [item for item in items if isinstance(item, Generate)]
     batch_id, answers = await batches.generate(
-        runs_of(request), rule_id, body, good, web.idempotency_key(request)
+        runs_of(request), rule_id, body, items, web.idempotency_key(request)
     )
-    in_order = iter(answers)
-    shown = [
-        answer.document()
-        if isinstance(answer, Problem)
-        else await run_view(request, answer.record) | {"created": answer.created}
-        for answer in (item if isinstance(item, Problem) else next(in_order) for item in items)
-    ]
+    shown = [await _shown(request, answer, brief) for answer in answers]
     return web.answer({"batch_id": batch_id, "items": shown}, 202, {"location": f"/batches/{batch_id}"})
 
 
-def _item(data: Any) -> Generate | Problem:
+def _item(data: Any) -> Generate | batches.Invalid:
     try:
         return checked(Generate, data)
     except Problem as problem:
-        return problem
+        key = data.get("key") if isinstance(data, dict) else None
+        return batches.Invalid(key[:200] if isinstance(key, str) and key.isprintable() else "", problem)
+
+
+async def _shown(request: Request, answer: Admitted | Problem, brief: bool) -> dict[str, Any]:
+    if isinstance(answer, Problem):
+        return answer.document()
+    run = answer.record.run
+    shown = {"id": run.id, "status": run.status} if brief else await run_view(request, answer.record)
+    return shown | {"created": answer.created}
+
+
+@router.post(
+    "/rules/{rule_id}/estimate",
+    response_model=results.Estimate,
+    openapi_extra=takes(EstimateRows, required=True),
+)
+async def estimate_rows(rule_id: str, request: Request) -> Response:
+    """What `generate-batch` would pay for these items. Nothing is sent or stored."""
+    runtime, body = runtime_of(request), checked(EstimateRows, await web.read_json(request))
+    found = estimate.Estimate(*await runtime.rules.current(rule_id, fresh=True))
+    await runtime.rules.learn_reasoners()
+    reuse_seconds = found.rule.reuse_seconds if body.reuse_seconds is None else body.reuse_seconds
+    await estimate.add_rows(runtime, found, body.items, reuse_seconds)
+    return web.answer(await estimate.shown(runtime, found))
 
 
 @router.get("/batches", response_model=results.Page[results.Batch])
 async def list_batches(
     request: Request, rule: str | None = None, limit: web.Limit = 100, cursor: str | None = None
 ) -> Response:
-    rows, cursor = await runs_of(request).database.report(batches.page, rule or None, limit, cursor or None)
-    return web.answer({"items": [views.batch(row) for row in rows], "next": cursor})
+    rows, cursor = await runs_of(request).database.report(
+        batch_views.page, rule or None, limit, cursor or None
+    )
+    return web.answer({"items": rows, "next": cursor})
 
 
 @router.get("/batches/{batch_id}", response_model=results.Batch)
 async def get_batch(batch_id: str, request: Request) -> Response:
-    return web.answer(views.batch(await runs_of(request).database.read(batches.get, batch_id)))
+    return web.answer(await _batch(request, batch_id))
+
+
+async def _batch(request: Request, batch_id: str) -> dict[str, Any]:
+    return await runs_of(request).database.read(batch_views.get, batch_id)
+
+
+@router.get(
+    "/batches/{batch_id}/results",
+    response_class=Response,
+    responses={200: {"content": {media_type.partition(";")[0]: {} for media_type in MEDIA_TYPES.values()}}},
+)
+async def get_batch_results(batch_id: str, request: Request, format: Format = "csv") -> Response:
+    """The latest result of each row, in the order sent, at no cost."""
+    name = re.sub(r"\.[A-Za-z]{3,6}$", "", (await _batch(request, batch_id))["name"])
+    file_name = quote(f"{name}-results.{format}", safe="")
+    headers = {
+        "content-disposition": f"attachment; filename*=UTF-8''{file_name}",
+        "x-content-type-options": "nosniff",
+    }
+    chunks = await batch_results.file(runtime_of(request), batch_id, links_of(request), format)
+    return StreamingResponse(chunks, headers=headers, media_type=MEDIA_TYPES[format])
+
+
+@router.get("/batches/{batch_id}/rows", response_model=results.Page[results.BatchRow])
+async def list_batch_rows(
+    batch_id: str,
+    request: Request,
+    limit: web.Limit = 100,
+    cursor: Annotated[int, Query(ge=0, le=10**15)] = 0,
+    failed: Annotated[bool, Query(description="Only the rows that failed or were refused.")] = False,
+) -> Response:
+    """The same results, a page at a time."""
+    rows, following = await batch_results.page(
+        runtime_of(request), batch_id, links_of(request), cursor, limit, failed
+    )
+    return web.answer({"items": rows, "next": None if following is None else str(following)})
+
+
+@router.get("/batches/{batch_id}/steps", response_model=results.Page[results.BatchStep])
+async def list_batch_steps(batch_id: str, request: Request) -> Response:
+    """The steps whose outputs the rows hold, whatever has become of the rule since."""
+    schemas = await runs_of(request).database.report(batch_results.schemas, batch_id)
+    return web.answer(
+        {"items": [{"name": name, "schema": schema} for name, schema in schemas.items()], "next": None}
+    )
 
 
 @router.post("/batches/{batch_id}/cancel", response_model=results.Batch)
 async def cancel_batch(batch_id: str, request: Request) -> Response:
-    return web.answer(views.batch(await batches.cancel(runs_of(request), batch_id)))
+    await batches.cancel(runs_of(request), batch_id)
+    return web.answer(await _batch(request, batch_id))
 
 
 @router.post("/batches/{batch_id}/resume", status_code=202, response_model=results.Batch)
 async def resume_batch(batch_id: str, request: Request) -> Response:
     """Release the brake and take up the failed and cancelled runs, on the rule as it is now."""
-    batch, tally = await batches.resume(runs_of(request), batch_id)
+    _, tally = await batches.resume(runs_of(request), batch_id)
     refusal = tally.first_refusal
-    return web.answer(views.batch(batch) | {"not_resumed": refusal and refusal.document()}, 202)
+    return web.answer(await _batch(request, batch_id) | {"not_resumed": refusal and refusal.document()}, 202)

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
@@ -13,9 +13,12 @@ from fullstop.catalogue import text_files, values
 from fullstop.catalogue.mapping import Choices, Columns, RuleInputs
 from fullstop.catalogue.scratch import DiskDict, DiskList
 from fullstop.catalogue.table import ABSENT, CatalogueError, Table, Unreadable, simplified
-from fullstop.common import jsontext
+from fullstop.common import jsontext, sizes
 
 JSON_LINES = (".jsonl", ".ndjson")
+# As `reuse_seconds`: an answer to the same request is good however old it is.
+ANY_AGE = 10**9
+_REQUEST_CHARACTERS = 4 * 2**20
 _OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
 _FOOTER = re.compile(r"(grand |sub)?totals?:?|sum|```", re.IGNORECASE)
 _KEY_CHARACTERS = 200
@@ -42,6 +45,22 @@ class Feed:
     empty_cells: int
     suggestion: str | None
 
+    def note(self) -> str:
+        """What happens where no cell gives the input. Empty if every row has one."""
+        if self.fallback is ABSENT:
+            otherwise = "no value"
+        else:
+            shown = jsontext.dumps(self.fallback)
+            otherwise = f"the default {shown if len(shown) <= 60 else shown[:60] + '...'}"
+        if self.column is None:
+            return f"every row gets {otherwise}"
+        rows = (
+            "1 row leaves it empty and gets"
+            if self.empty_cells == 1
+            else f"{self.empty_cells:,} rows leave it empty and get"
+        )
+        return f"{rows} {otherwise}" if self.empty_cells else ""
+
 
 def read_table(file: BinaryIO, name: str, choices: Choices) -> Table:
     suffix = PurePath(name).suffix.lower()
@@ -59,24 +78,40 @@ def read_table(file: BinaryIO, name: str, choices: Choices) -> Table:
     return text_files.read_csv(lines, name, choices.key_names())
 
 
+def in_requests(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    """As many rows at a time as one request may carry."""
+    chunk, size = [], 0
+    for row in rows:
+        chunk.append(row)
+        if (size := size + len(repr(row.inputs))) > _REQUEST_CHARACTERS or len(chunk) == sizes.BATCH_ITEMS:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
 class Catalogue:
     """Each key is one row, which one run answers. The file's other lines are kept, to be given back."""
 
-    def __init__(self, table: Table, rule: RuleInputs, choices: Choices) -> None:
-        """Raises CatalogueError for the first thing in the file that is wrong."""
-        self.table, self._rule, self._choices = table, rule, choices
+    def __init__(self, table: Table, rule: RuleInputs | None, choices: Choices) -> None:
+        """Raises CatalogueError for the first thing in the file that is wrong.
+
+        With no rule only the keys are read, which is enough to put results beside them.
+        """
+        self.table, self._rule, self._choices = table, rule or RuleInputs([]), choices
         self.columns = Columns(table)
         self.key_index = self.columns.key(choices.key_column)
         self.key_column = choices.key_column or self.columns.labels[self.key_index]
-        self._feeds = self.columns.feeds(rule, choices.columns)
-        self._fallbacks = {**rule.defaults, **choices.inputs}
+        self._feeds = self.columns.feeds(rule, choices.columns) if rule else {}
+        self._fallbacks = {**self._rule.defaults, **choices.inputs}
         self._filled = Counter[str]()
         self._rows = DiskList[tuple[int, str, dict[str, Any]]]()
         # Each line's key, whether it is the first with that key, and its cells.
         self._lines = DiskList[tuple[str, bool, list[Any]]]()
         self.width = max((i for i, name in enumerate(table.header, 1) if name), default=0)
         try:
-            self._check_feeds()
+            if rule:
+                self._check_feeds()
             self._read()
         except BaseException:
             self.close()
@@ -89,6 +124,12 @@ class Catalogue:
     def extra_lines(self) -> int:
         """The lines that need no run of their own, such as a product's variants and further images."""
         return len(self._lines) - len(self._rows)
+
+    def summary(self) -> str:
+        sheet = f" on the sheet {self.table.sheet!r}" if self.table.other_sheets else ""
+        lines = "1 more line needs" if self.extra_lines == 1 else f"{self.extra_lines:,} more lines need"
+        extra = f" {lines} no run." if self.extra_lines else ""
+        return f"{len(self):,} row{'s' * (len(self) > 1)}{sheet}, with {self.key_column!r} as the key.{extra}"
 
     def rows(self, limit: int | None = None) -> Iterator[Row]:
         for line, key, inputs in islice(self._rows, limit):
@@ -157,7 +198,7 @@ class Catalogue:
                     self.width = max(i for i, cell in enumerate(cells, 1) if cell)
         if not self._rows:
             raise CatalogueError(f"{self.table.name} has no rows.")
-        if not self._filled:
+        if self._feeds and not self._filled:
             empty = ", ".join(self.columns.labels[i] for i in self._feeds.values())
             raise CatalogueError(
                 f"{self.table.name}: no column feeds the prompt, since {empty} has no values."

@@ -45,11 +45,6 @@ def typed(cell: Any, text: str, default: Any, may_group_with_points: bool = Fals
     return text
 
 
-def type_name(default: Any) -> str:
-    names = {bool: "true or false", int: "a number", float: "a number", list: "a list", dict: "a JSON object"}
-    return names.get(type(default), "text")
-
-
 def _unlike_default(text: str, kind: str) -> ValueError:
     return ValueError(f"is {text[:60]!r}, but it must be {kind}, as the input's default is")
 

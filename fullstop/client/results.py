@@ -222,14 +222,59 @@ class Ranking:
 class Batch:
     id: str
     rule_id: str
-    status: Literal["running", "paused", "finished"]
+    name: str
+    key_column: str
+    status: Literal["running", "paused", "finished", "failed", "cancelled"]
     paused_reason: str | None
     total: int
     counts: dict[str, int]
+    reused: int
+    refused: int
     cost_usd: Decimal | None
     unpriced_calls: int
     created_at: datetime
     not_resumed: ProblemDocument | None = None
+
+
+@dataclass
+class BatchRow:
+    row: int
+    key: str | None
+    status: RunStatus
+    outputs: dict[str, Any]
+    cost_usd: Decimal | None
+    error: RunError | None
+    run_id: str | None
+
+
+@dataclass
+class BatchStep:
+    name: str
+    schema: dict[str, Any] | None
+
+
+@dataclass
+class Cost:
+    worst_case_usd: Decimal | None
+    likely_usd: Decimal | None
+
+
+@dataclass
+class Estimate(Cost):
+    rows: int
+    done: int
+    refused: int
+    to_pay: int
+    economy: Cost
+    unmeasured_steps: list[str]
+    notes: list[str]
+
+
+@dataclass
+class InputsRead:
+    inputs: list[str]
+    needed: list[str]
+    all: bool
 
 
 @dataclass
@@ -274,5 +319,6 @@ class StoredRule:
     last_tick: dict[str, Any] | None
     skipped_ticks: int
     input_names: list[str]
+    reads: InputsRead
     arms: list[ArmEstimate]
     warnings: list[str]

@@ -202,6 +202,10 @@ class Generate(Strict):
 class GenerateBatch(Strict):
     items: Annotated[list[Generate], Field(min_length=1, max_length=sizes.BATCH_ITEMS)]
     batch_id: Key | None = None
+    name: Key | None = Field(default=None, description="Of a new batch. By default, the rule's id.")
+    key_column: Key | None = Field(
+        default=None, description="The header of the keys in a new batch's results."
+    )
     labels: Labels = Field({}, description="For the items that have none of their own.")
     reuse_seconds: Annotated[int, Field(ge=0, le=10**9)] | None = Field(
         None, description="Overrides the rule's."
@@ -211,6 +215,13 @@ class GenerateBatch(Strict):
     )
     take_over: bool = Field(
         False, description="Cancel runs with these keys that still wait in other batches."
+    )
+
+
+class EstimateRows(Strict):
+    items: Annotated[list[Generate], Field(min_length=1, max_length=sizes.BATCH_ITEMS)]
+    reuse_seconds: Annotated[int, Field(ge=0, le=10**9)] | None = Field(
+        None, description="Overrides the rule's."
     )
 
 

@@ -13,7 +13,7 @@ from fullstop.store.tables.rules import StoredRule
 # A shown rule can be sent back by PUT, which ignores these.
 DERIVED_FIELDS = (
     *("id", "version", "updated_at", "next_run_at", "last_tick", "skipped_ticks"),
-    *("input_names", "arms", "warnings"),
+    *("input_names", "reads", "arms", "warnings"),
 )
 
 
@@ -30,6 +30,7 @@ def rule(row: StoredRule, plan: Plan | None, seen_reasoning: Container[str]) -> 
         "last_tick": row.last_tick and json.loads(row.last_tick),
         "skipped_ticks": row.skipped_ticks,
         "input_names": plan.input_names if plan else [],
+        "reads": inputs_read(plan.steps if plan else []),
         "arms": _arms(plan, seen_reasoning) if plan else [],
         "warnings": _warnings(plan),
     }
@@ -45,6 +46,15 @@ def probe_estimate(
     prompts = [(step, HARD_PROMPT if hard else step.sketch(inputs)) for step in plan.probed_steps(hard)]
     arms, total = _estimates(prompts, seen_reasoning)
     return {"arms": arms, "worst_case_usd": usd(total)}
+
+
+def inputs_read(steps: list[StepPlan]) -> dict[str, Any]:
+    """The inputs that templates name, those that a run cannot do without, and whether any reads them all."""
+    return {
+        "inputs": list(dict.fromkeys(name for step in steps for name in step.input_names)),
+        "needed": sorted({name for step in steps for name in step.needed_inputs}),
+        "all": any(step.reads_all_inputs for step in steps),
+    }
 
 
 def _arms(plan: Plan, seen_reasoning: Container[str]) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ from fullstop.errors import Problem, RunInterruptedError, refusal
 from fullstop.limits import budgets, daily_cap
 from fullstop.queues import Job
 from fullstop.rules.stored import unknown_rule
-from fullstop.runs import context, feed, reading
+from fullstop.runs import batch_rows, context, feed, reading
 from fullstop.runs.inputs import StoredInputs
 from fullstop.runs.reading import RunRecord
 from fullstop.runs.request import RunRequest
@@ -44,6 +44,12 @@ def admit(tx: Tx, requests: list[RunRequest], global_budget: int | None) -> list
         except Problem as problem:
             answers.append(problem)
     admission.close()
+    successors = {
+        request.resumes.id: batch_rows.Given(answer.record.run, answer.created)
+        for request, answer in zip(requests, answers, strict=True)
+        if request.resumes and isinstance(answer, Admitted)
+    }
+    batch_rows.follow_resumes(tx, successors)
     return answers
 
 

@@ -1,6 +1,7 @@
 """Admitting, cancelling and resuming batches."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
+from typing import NamedTuple
 
 from sqlalchemy import bindparam, delete
 from sqlmodel import col, select
@@ -9,13 +10,15 @@ from fullstop.common import clock, jsontext
 from fullstop.errors import Problem, refusal
 from fullstop.rules.plan import Plan
 from fullstop.rules.schema import Generate, GenerateBatch
-from fullstop.runs import abandon, claim, many
+from fullstop.runs import abandon, batch_rows, batch_views, claim, many
 from fullstop.runs.admit import Admitted
 from fullstop.runs.reading import RunFilter
 from fullstop.runs.request import RunRequest
-from fullstop.runs.service import RunService
+from fullstop.runs.service import RunService, why_not_resumable
 from fullstop.store import brake, pages
+from fullstop.store.rows import columns_of
 from fullstop.store.sql import among
+from fullstop.store.tables.batches import BatchDetail, BatchRows, RowState
 from fullstop.store.tables.rules import RuleLimits
 from fullstop.store.tables.runs import (
     Batch,
@@ -23,6 +26,7 @@ from fullstop.store.tables.runs import (
     IdempotencyKey,
     Markers,
     MarkerState,
+    Run,
     Runs,
     RunStatus,
     Steps,
@@ -41,23 +45,57 @@ _HELD_BY_OTHERS = select(Markers.run_id).where(
     Markers.state == MarkerState.HELD,
     col(Markers.batch_id) != bindparam("batch"),
 )
+_JOINED_AND_ENDED = (
+    select(*columns_of(Run))
+    .where(
+        col(Runs.id).in_(
+            select(BatchRows.run_id).where(
+                col(BatchRows.batch_id) == bindparam("batch"), BatchRows.state == RowState.JOINED
+            )
+        ),
+        col(Runs.status).in_([RunStatus.FAILED, RunStatus.CANCELLED]),
+        col(Runs.id) > bindparam("after"),
+    )
+    .order_by(col(Runs.id))
+    .limit(_AT_ONCE)
+)
 
 
-def get(tx: Tx, batch_id: str) -> Batch:
-    if (batch := tx.get(Batch, batch_id)) is None:
-        raise refusal("unknown_batch", f"There is no batch {batch_id[:80]!r}.")
-    return batch
+class Source(NamedTuple):
+    """The upload that a batch's rows come from, and how it was read."""
+
+    upload_id: str
+    sheet: str | None
+    encoding: str | None
+
+
+get = batch_views.stored
 
 
 def page(tx: Tx, rule: str | None, limit: int, cursor: str | None) -> tuple[list[Batch], str | None]:
     return pages.newest_first(tx, Batch, [] if rule is None else [Batches.rule_id == rule], limit, cursor)
 
 
+class Invalid(NamedTuple):
+    """An item that could not be read. It is still a row of its batch."""
+
+    key: str
+    problem: Problem
+
+
 async def generate(
-    service: RunService, rule_id: str, body: GenerateBatch, items: list[Generate], idempotency_key: str | None
+    service: RunService,
+    rule_id: str,
+    body: GenerateBatch,
+    items: Sequence[Generate | Invalid],
+    idempotency_key: str | None,
+    source: Source | None = None,
 ) -> tuple[str, list[Admitted | Problem]]:
+    """Gives the batch's id, and a run or a problem for each item."""
     _, current = await service.runtime.rules.current(rule_id, fresh=True)
-    batch_id = await _open(service, current, body.batch_id, idempotency_key)
+    batch_id = await _open(service, current, body, idempotency_key, source)
+    keys = [item.key or "" for item in items]
+    request_id = jsontext.digest(["rows", batch_id, idempotency_key or clock.new_id(), keys])
 
     def request_for(item: Generate, rule: RuleLimits, plan: Plan) -> Awaitable[RunRequest]:
         reuse_seconds = 0 if item.force else body.reuse_seconds
@@ -71,26 +109,63 @@ async def generate(
         job_ids = [request.job_id for request in requests if request.refusal is None]
         await service.database.write(_take_over, batch_id, job_ids)
 
-    return batch_id, await many.admit_all(
-        service, rule_id, items, request_for, take_over if body.take_over else None
+    def for_every_item(answers: list[Admitted | Problem]) -> list[Admitted | Problem]:
+        in_order = iter(answers)
+        found = [item.problem if isinstance(item, Invalid) else next(in_order) for item in items]
+        return [_unless_outdated(answer, current) for answer in found] if body.take_over else found
+
+    def record(tx: Tx, answers: list[Admitted | Problem]) -> None:
+        given = (
+            answer if isinstance(answer, Problem) else batch_rows.Given(answer.record.run, answer.created)
+            for answer in for_every_item(answers)
+        )
+        batch_rows.add(tx, batch_id, request_id, list(zip(keys, given, strict=True)))
+
+    if not (valid := [item for item in items if isinstance(item, Generate)]):
+        await service.database.write(record, [])
+    before_admit = take_over if body.take_over else None
+    return batch_id, for_every_item(
+        await many.admit_all(service, rule_id, valid, request_for, before_admit, record)
     )
 
 
-async def _open(service: RunService, plan: Plan, batch_id: str | None, idempotency_key: str | None) -> str:
-    if batch_id is None:
+def _unless_outdated(answer: Admitted | Problem, plan: Plan) -> Admitted | Problem:
+    """Whoever takes over wants the rule as it is now, which a live run of another version does not give."""
+    if isinstance(answer, Problem) or answer.created or not answer.record.is_live:
+        return answer
+    if (run := answer.record.run).version == plan.version:
+        return answer
+    detail = (
+        f"Run {run.id} is generating on an earlier version of the rule. Send this item again once it ends."
+    )
+    return refusal("already_generating", detail, run_id=run.id)
+
+
+async def _open(
+    service: RunService, plan: Plan, body: GenerateBatch, idempotency_key: str | None, source: Source | None
+) -> str:
+    if (batch_id := body.batch_id) is None:
         key_id = idempotency_key and jsontext.digest(["batch", plan.rule_id, idempotency_key])
-        return await service.database.write(_create, clock.new_id(), plan, key_id)
+        detail = BatchDetail(
+            id=clock.new_id(), name=body.name or plan.rule_id, key_column=body.key_column or "key"
+        )
+        if source:
+            detail.upload_id, detail.sheet, detail.encoding = source
+        return await service.database.write(_create, detail, plan, key_id)
     batch = await service.database.read(get, batch_id)
     if batch.rule_id != plan.rule_id:
         raise refusal("other_rule", f"Batch {batch_id} belongs to rule {batch.rule_id}.")
     return batch_id
 
 
-def _create(tx: Tx, batch_id: str, plan: Plan, key_id: str | None) -> str:
+def _create(tx: Tx, detail: BatchDetail, plan: Plan, key_id: str | None) -> str:
     """A repeated request gets the batch it first got."""
+    batch_id = detail.id
     if key_id:
         tx.insert_new([IdempotencyKey(id=key_id, digest="", run_id=batch_id, created_at=clock.now())])
         batch_id = tx.fetch(IdempotencyKey, [key_id])[key_id].run_id
+    if batch_id == detail.id:
+        tx.insert_new([detail])
     provider = plan.arms[0].provider.name
     tx.insert_new([Batch(id=batch_id, rule_id=plan.rule_id, provider=provider, width=brake.FIRST_WIDTH)])
     return batch_id
@@ -119,7 +194,7 @@ def _cancel_some(tx: Tx, batch_id: str) -> bool:
 
 async def resume(service: RunService, batch_id: str) -> tuple[Batch, many.Tally]:
     """Go on under the rule as it is now, taking up the failed and cancelled runs too."""
-    database = service.database
+    database, began = service.database, clock.now()
     _, plan = await service.runtime.rules.current((await database.read(get, batch_id)).rule_id, fresh=True)
     after = ""
     while ids := await database.read(lambda tx: tx.column(_NEXT_HELD, batch=batch_id, after=after)):  # noqa: B023
@@ -127,9 +202,28 @@ async def resume(service: RunService, batch_id: str) -> tuple[Batch, many.Tally]
         after = ids[-1]
     await database.write(_move_to, plan, await database.read(lambda tx: tx.column(_RELEASED, batch=batch_id)))
     tally = await many.resume_matching(service, RunFilter(batch=batch_id), held=True)
+    await _resume_joined(service, batch_id, plan.rule_id, began, tally)
     await database.write(_release_brake, batch_id, plan)
     service.runtime.batch_has_room.set()
     return await database.read(get, batch_id), tally
+
+
+async def _resume_joined(
+    service: RunService, batch_id: str, rule_id: str, began: int, tally: many.Tally
+) -> None:
+    """Rows whose runs were started elsewhere go on in this batch."""
+    after = ""
+    while runs := await service.database.report(_joined_and_ended, batch_id, after):
+        after = runs[-1].id
+        ended = [run for run in runs if not why_not_resumable(run) and (run.finished_at or 0) <= began]
+        for run in ended:
+            run.batch_id = batch_id  # Only on this copy, which the new run is made from.
+        tally.matched += len(ended)
+        await many.resume_runs(service, rule_id, ended, True, tally)
+
+
+def _joined_and_ended(tx: Tx, batch_id: str, after: str) -> list[Run]:
+    return tx.load(Run, _JOINED_AND_ENDED, batch=batch_id, after=after)
 
 
 def _move_to(tx: Tx, plan: Plan, ids: list[str]) -> None:

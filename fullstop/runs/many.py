@@ -10,13 +10,14 @@ from fullstop.common import clock
 from fullstop.errors import Problem
 from fullstop.rules.plan import Plan
 from fullstop.runs import abandon, reading
-from fullstop.runs.admit import Admitted, Outdated
+from fullstop.runs.admit import Admitted, Answer, Outdated
 from fullstop.runs.reading import RunFilter
 from fullstop.runs.request import RunRequest
 from fullstop.runs.service import RunService, why_not_resumable
 from fullstop.store.database import Unavailable
 from fullstop.store.tables.rules import RuleLimits
 from fullstop.store.tables.runs import LIVE, Run, RunStatus
+from fullstop.store.tx import Tx
 
 Item = TypeVar("Item")
 _AT_ONCE = 500
@@ -38,9 +39,20 @@ async def admit_all(
     items: Sequence[Item],
     request_for: Callable[[Item, RuleLimits, Plan], Awaitable[RunRequest]],
     before_admit: Callable[[list[RunRequest]], Awaitable[None]] | None = None,
+    record: Callable[[Tx, list[Admitted | Problem]], None] | None = None,
 ) -> list[Admitted | Problem]:
-    """One answer for each item, in order."""
+    """One answer for each item, in order. `record` gets them all, in the commit that gives the last."""
     answers: dict[int, Admitted | Problem] = {}
+
+    def with_earlier(new: list[Answer]) -> dict[int, Admitted | Problem]:
+        return answers | {
+            i: answer for i, answer in zip(left, new, strict=True) if not isinstance(answer, Outdated)
+        }
+
+    def record_if_whole(tx: Tx, new: list[Answer]) -> None:
+        if record and len(found := with_earlier(new)) == len(items):
+            record(tx, [found[index] for index in range(len(items))])
+
     while left := [index for index in range(len(items)) if index not in answers]:
         rule, plan = await service.runtime.rules.current(rule_id, fresh=True)
         requests: list[RunRequest] = []
@@ -49,9 +61,7 @@ async def admit_all(
             requests += await asyncio.gather(*(request_for(items[index], rule, plan) for index in some))
         if before_admit:
             await before_admit(requests)
-        for index, answer in zip(left, await service.admit_together(requests), strict=True):
-            if not isinstance(answer, Outdated):
-                answers[index] = answer
+        answers = with_earlier(await service.admit_together(requests, record_if_whole))
         if any(request.held for request in requests):
             service.runtime.batch_has_room.set()
     return [answers[index] for index in range(len(items))]
@@ -97,11 +107,11 @@ async def resume_matching(
                     tally.matched += 1
                     tally.matched_by_rule[run.rule_id] += 1
             for rule_id, ended in () if dry_run else by_rule.items():
-                await _resume(service, rule_id, ended, held, tally)
+                await resume_runs(service, rule_id, ended, held, tally)
     return tally
 
 
-async def _resume(service: RunService, rule_id: str, runs: list[Run], held: bool, tally: Tally) -> None:
+async def resume_runs(service: RunService, rule_id: str, runs: list[Run], held: bool, tally: Tally) -> None:
     def request_for(run: Run, rule: RuleLimits, plan: Plan) -> Awaitable[RunRequest]:
         return service.resumption(run, rule, plan, held)
 

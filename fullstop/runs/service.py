@@ -22,6 +22,7 @@ from fullstop.runtime import Runtime
 from fullstop.store.database import Unavailable
 from fullstop.store.tables.rules import RuleLimits
 from fullstop.store.tables.runs import Run, RunKind, RunStatus
+from fullstop.store.tx import Tx
 
 # Makes a prepared request for the rule as it is thought to be. It is called again if that was out of date.
 RequestFor = Callable[[RuleLimits, Plan], Awaitable[RunRequest]]
@@ -87,9 +88,19 @@ class RunService:
                 return answer
             fresh = True
 
-    async def admit_together(self, requests: list[RunRequest]) -> list[Answer]:
+    async def admit_together(
+        self, requests: list[RunRequest], then: Callable[[Tx, list[Answer]], None] | None = None
+    ) -> list[Answer]:
+        """`then` writes what must be in the same commit."""
+
+        def write(tx: Tx) -> list[Answer]:
+            answers = admit(tx, requests, self.runtime.settings.global_budget)
+            if then:
+                then(tx, answers)
+            return answers
+
         await self._backlog.refuse_excess(requests)
-        answers = await self.database.write(admit, requests, self.runtime.settings.global_budget)
+        answers = await self.database.write(write)
         await self.runtime.queue.enqueue([a.job for a in answers if isinstance(a, Admitted) and a.job])
         unused = [
             request.run_id

@@ -44,7 +44,7 @@ async def run(record: RunRecord, blobs: BlobStore, links: Links) -> Json:
     """Stored JSON is passed through as it is, so the result is for `orjson.dumps`."""
     row, wait = record.run, record.wait
     try:
-        shown_outputs = {step.name: await _output(step, blobs, links) for step in record.steps}
+        shown_outputs = {step.name: await output(step, blobs, links) for step in record.steps}
     except MissingBlob:
         shown_outputs, row = {}, row.clone()
         row.pruned = True  # It was pruned after its row was read.
@@ -74,7 +74,7 @@ async def run(record: RunRecord, blobs: BlobStore, links: Links) -> Json:
     }
 
 
-async def _output(step: StepOutput, blobs: BlobStore, links: Links) -> Any:
+async def output(step: StepOutput, blobs: BlobStore, links: Links) -> Any:
     if step.form is not OutputForm.IMAGES:
         return orjson.Fragment(await outputs.json_text(blobs, step))
     return [

@@ -1,16 +1,12 @@
-"""Batches, their brake, and the catalogue command."""
+"""Batches and their brake."""
 
-import csv
-import json
-import signal
 import threading
 
 import pytest
 
-from tests.conftest import serve_only
 from tests.harness import until
 from tests.harness.replies import answer, cut_off, echo, failure
-from tests.harness.stack import BIN, step
+from tests.harness.stack import step
 
 
 def send(app, rule, count, first=0, **body):
@@ -47,7 +43,7 @@ def test_each_item_gets_a_run_or_a_problem_in_order(app, provider):
     batch = settled(app, found["batch_id"])
     assert (batch["status"], batch["total"], batch["counts"]["succeeded"], batch["cost_usd"]) == (
         "paused",
-        4,
+        7,
         3,
         "0.009",
     )
@@ -58,6 +54,7 @@ def test_each_item_gets_a_run_or_a_problem_in_order(app, provider):
         3,
     )
     assert len(app.get("/runs", batch=batch["id"])["items"]) == 4
+    assert app.get(f"/batches/{batch['id']}")["total"] == 7
     assert app.http.post(f"/rules/{rule}/generate-batch", json={"items": [{}] * 1001}).status_code == 422
 
 
@@ -122,100 +119,3 @@ def test_a_batch_starts_narrow_and_a_single_run_does_not_wait_behind_it(start, p
     counts = app.post(f"/batches/{batch_id}/cancel")["counts"]
     assert counts == {"queued": 0, "running": 0, "succeeded": 40, "failed": 0, "cancelled": 960}
     assert model.count == 59
-
-
-def catalogue(app, rule, source, out, *more, **options):
-    return app.cli("generate", rule, "--from", source, "--key-column", "sku", "--out", out, *more, **options)
-
-
-def read_csv(path):
-    with path.open(encoding="utf-8-sig", newline="") as file:
-        return list(csv.DictReader(file))
-
-
-def test_a_catalogue_run_again_pays_only_for_what_is_missing_or_changed(app, provider, tmp_path):
-    go = threading.Event()
-    model = provider.script(*[echo] * 10, lambda seen: answer(seen.prompt, hold=go))
-    rule = app.rule(step(model, prompt="{{ inputs.name }}"))
-    source, out = tmp_path / "products.csv", tmp_path / "results.csv"
-    source.write_text("sku,name\n" + "".join(f"{i:03},Cup {i}\n" for i in range(60)))
-    first = app.spawn(
-        BIN / "fullstop", "generate", rule, "--from", source, "--key-column", "sku", "--out", out
-    )
-    until(lambda: model.count == 24)
-    first.send_signal(signal.SIGINT)
-    assert (first.wait(), out.exists()) == (130, False)
-
-    threading.Timer(1, go.set).start()
-    assert "60 of 60 rows done" in catalogue(app, rule, source, out).stdout
-    assert [(row["sku"], row["caption"]) for row in read_csv(out)] == [
-        (f"{i:03}", f"Cup {i}") for i in range(60)
-    ]
-    assert model.count == 60
-
-    source.write_text(source.read_text().replace("Cup 7\n", '"=HYPERLINK(""x"")"\n'))
-    summary = json.loads(catalogue(app, rule, source, out, "--json").stdout)
-    assert (summary["reused"], summary["cost_usd"], model.count) == (59, "0.003", 61)
-    assert read_csv(out)[7]["caption"] == '\'=HYPERLINK("x")'
-    app.rule(step(model, prompt="New {{ inputs.name }}"), id=rule)
-    catalogue(app, rule, source, out)
-    assert model.count == 121
-
-
-def test_a_paused_catalogue_says_why_and_goes_on_once_the_rule_is_fixed(app, provider, tmp_path):
-    model = provider.script(
-        lambda seen: cut_off() if seen.body["max_completion_tokens"] == 5 else answer('{"a": 1}')
-    )
-    rule = app.rule(step(model, max_tokens=5, schema={}))
-    source, out = tmp_path / "products.jsonl", tmp_path / "results.jsonl"
-    source.write_text("".join(json.dumps({"sku": i}) + "\n" for i in range(100)))
-    paused = catalogue(app, rule, source, out, check=False)
-    assert (paused.returncode, "paused itself" in paused.stderr) == (1, True)
-    app.rule(step(model, schema={}), id=rule)
-    catalogue(app, rule, source, out)
-    assert [json.loads(line)["outputs"] for line in out.read_text().splitlines()] == [
-        {"caption": {"a": 1}}
-    ] * 100
-    assert model.count <= 120
-
-
-@serve_only
-@pytest.mark.parametrize(
-    "text",
-    [
-        '\ufeffsku,name,size\r\n007,"ถ้วย, gold",\r\n',
-        "sep=;\nsku;name;size\n007;ถ้วย, gold;\n",
-        "Products for January\t\t\n\n SKU \tName\t\n007\t ถ้วย, gold \t\n\t\t\n",
-        'sku, name\n007, "ถ้วย, gold"\nsku,name\n007,"ถ้วย, gold"',
-    ],
-)
-def test_a_catalogue_reads_the_same_however_it_was_saved(app, provider, tmp_path, text):
-    rule = app.rule(
-        step(provider.script(echo), prompt="{{ inputs.name }} {{ inputs.size }}"), inputs={"size": "M"}
-    )
-    (source := tmp_path / "products.csv").write_bytes(text.encode())
-    catalogue(app, rule, source, out := tmp_path / "results.csv")
-    assert [(row["sku"], row["caption"]) for row in read_csv(out)] == [("007", "ถ้วย, gold M")]
-
-
-@serve_only
-@pytest.mark.parametrize(
-    ("content", "words"),
-    [
-        (b"id,name\n1,a\n", "no header has a column named 'sku'"),
-        (b"sku,name\n1,a\n1,b\n", "line 3: sku '1' is also on line 2"),
-        (b"sku,name\n1,a\n,b\n", "line 3: it has no sku"),
-        (b"sku,name\n1,a\n2,b,c\n", "line 3: it has more cells"),
-        (b'sku,name\n1,"a\n2,b\n', "line 2: a quoted cell"),
-        (b"sku,name,price\n1,a,5\nTotal,,5\n", "line 3: 'Total' looks like a footer"),
-        (b"sku,name,name\n1,a,b\n", "two columns are named 'name'"),
-        ("sku,name\n1,ถ้วย\n".encode("cp874"), "Save it as UTF-8"),
-    ],
-)
-def test_a_wrong_catalogue_is_refused_by_line_before_anything_is_paid(
-    app, provider, tmp_path, content, words
-):
-    rule = app.rule(step(provider.script(answer())))
-    (source := tmp_path / "products.csv").write_bytes(content)
-    assert words in catalogue(app, rule, source, tmp_path / "results.csv", check=False).stderr
-    assert app.get("/runs", rule=rule)["items"] == []

@@ -1,0 +1,92 @@
+"""A batch's rows, counts and results, whatever became of each item."""
+
+import csv
+import io
+import json
+import threading
+
+import openpyxl
+
+from tests.harness import until
+from tests.harness.replies import answer, cut_off, echo
+from tests.harness.stack import step
+from tests.integration.test_batches import send, settled
+
+
+def results(app, batch_id):
+    response = app.http.get(f"/batches/{batch_id}/results", params={"format": "jsonl"})
+    return [json.loads(line) for line in response.text.splitlines()]
+
+
+def captions(app, batch_id):
+    return [
+        row["outputs"].get("caption") or (row["error"] or {}).get("code") for row in results(app, batch_id)
+    ]
+
+
+def test_reused_joined_and_refused_items_are_rows_in_the_order_sent(app, provider):
+    go = threading.Event()
+    model = provider.script(echo, lambda seen: answer(seen.prompt, hold=go))
+    rule = app.rule(step(model, prompt="{{ inputs.n }}"))
+    app.run(rule, key="reused", inputs={"n": "r"})
+    app.generate(rule, key="joined", inputs={"n": "j"})
+    items = [{"key": key, "inputs": {"n": key[0]}} for key in ("own", "joined", "reused", "own")]
+    body = {
+        "items": [{"key": "refused"}, *items, {"key": "bad", "inputs": 5}],
+        "reuse_seconds": 60,
+        "name": "ถ้วย.csv",
+    }
+    path = f"/rules/{rule}/generate-batch"
+    batch_id = app.post(path, body, idempotency_key="a")["batch_id"]
+    app.post(path, body, idempotency_key="a")
+    until(lambda: model.count == 3)
+    counts = app.get(f"/batches/{batch_id}")["counts"]
+    assert counts == {"queued": 0, "running": 3, "succeeded": 1, "failed": 2, "cancelled": 0}
+    assert captions(app, batch_id) == ["missing_input", None, None, "r", None, "invalid"]
+
+    go.set()
+    app.post(path, {"batch_id": batch_id, "items": [{"key": "refused", "inputs": {"n": "now"}}]})
+    batch = settled(app, batch_id)
+    assert captions(app, batch_id) == ["now", "o", "j", "r", "o", "invalid"]
+    assert [batch[name] for name in ("status", "total", "reused", "refused")] == ["finished", 6, 3, 1]
+    assert [row["row"] for row in app.get(f"/batches/{batch_id}/rows", failed=True)["items"]] == [6]
+
+    download = app.http.get(f"/batches/{batch_id}/results")
+    assert download.headers["content-disposition"].endswith("%E0%B8%A2-results.csv")
+    lines = list(csv.reader(io.StringIO(download.content.decode("utf-8-sig"))))
+    assert lines[0] == ["key", "status", "caption", "cost_usd", "error_code", "error", "run_id"]
+    book = openpyxl.load_workbook(io.BytesIO(app.http.get(download.url, params={"format": "xlsx"}).content))
+    assert [line[0] for line in book.active.values] == [line[0] for line in lines]
+    assert (model.count, app.http.get("/batches/none/results").status_code) == (4, 404)
+
+
+def test_a_row_follows_its_run_through_resumes_and_prune(app, provider):
+    go = threading.Event()
+    model = provider.script(
+        lambda seen: cut_off(hold=go) if seen.body["max_completion_tokens"] == 5 else echo(seen)
+    )
+    rule = app.rule(step(model, prompt="{{ inputs.n }}", max_tokens=5))
+    first, second = (send(app, rule, count, labels={"shop": rule})["batch_id"] for count in (2, 3))
+    go.set()
+    assert [settled(app, batch_id)["status"] for batch_id in (first, second)] == ["failed", "failed"]
+
+    app.rule(step(model, prompt="{{ inputs.n }}"), id=rule)
+    app.ended(app.post(f"/runs/{results(app, first)[0]['run_id']}/resume"))
+    assert captions(app, second) == ["0", "truncated", "truncated"]
+    app.post(f"/batches/{second}/resume")
+    for batch_id, count in ((second, 3), (first, 2)):
+        batch = settled(app, batch_id)
+        assert (batch["status"], batch["total"], batch["counts"]["succeeded"]) == ("finished", count, count)
+        assert captions(app, batch_id) == [str(n) for n in range(count)]
+    assert model.count == 6
+
+    app.cli("prune", "--label", f"shop={rule}")
+    assert captions(app, second) == ["pruned"] * 3
+
+
+def test_results_longer_than_a_page_keep_their_order(app, provider):
+    rule = app.rule(step(provider.script(echo), prompt="{{ inputs.n }}"), daily_cap=0)
+    batch_id = send(app, rule, 1000)["batch_id"]
+    send(app, rule, 5, first=1000, batch_id=batch_id)
+    assert [row["key"] for row in results(app, batch_id)] == [f"sku-{i}" for i in range(1005)]
+    app.post(f"/batches/{batch_id}/cancel")
