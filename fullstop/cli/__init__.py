@@ -20,6 +20,7 @@ for command in (
     *(
         rules.apply,
         generate.generate,
+        generate.results,
         generate.runs,
         generate.cancel,
         generate.resume,

@@ -1,217 +1,215 @@
-"""Running a whole catalogue. Rows are kept in a temporary database, so memory stays flat at any size."""
+"""Running a whole catalogue: `fullstop generate --from`."""
 
-import json
-import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import dataclass
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
-from fullstop.cli.output import dollars, say, show_json
-from fullstop.cli.results_file import check_writable, write_results
-from fullstop.cli.rows import read_rows
+from fullstop.catalogue.mapping import Choices, RuleInputs
+from fullstop.catalogue.rows import ANY_AGE, Catalogue, Row, in_requests
+from fullstop.cli import results_file
+from fullstop.cli.output import dollars, say, show_json, table
 from fullstop.client import Client, segment
-from fullstop.common import sizes
-from fullstop.errors import ConfigError
 
-# Any result for the same rule version, key and inputs is good, however old.
-_FOREVER = 10**9
-_CHUNK_CHARACTERS = 4 * 2**20
-# Their ids must fit a URL of 8 KB, the limit of common proxies.
-_RUNS_PER_REQUEST = 250
+_TRIAL_ROWS = 10
+_ROW_COUNTS = ("rows", "done", "refused", "to_pay")
+_AMOUNTS = ("worst_case_usd", "likely_usd")
 
 
-def run_catalogue(
-    rule: str, source: Path, key_column: str, out: Path | None, body: dict[str, Any], as_json: bool
-) -> int:
+@dataclass(frozen=True)
+class Order:
+    """What the command was asked to do with the file."""
+
+    rule: str
+    source: Path
+    choices: Choices
+    name: str
+    labels: dict[str, str]
+    limit: int | None
+    force: bool
+    economy: bool | None
+    out: Path | None
+    as_json: bool
+
+
+def estimate_catalogue(order: Order) -> None:
+    with Client(retries=10) as client, closing(_read(client, order)) as catalogue:
+        total: dict[str, Any] = {}
+        for rows in in_requests(catalogue.rows(order.limit)):
+            body = {"items": _items(rows, order), "reuse_seconds": ANY_AGE}
+            total = _added(total, client.request("POST", f"/rules/{segment(order.rule)}/estimate", json=body))
+    if order.as_json:
+        return show_json(total)
+    refused = f", {total['refused']:,} that the rule cannot take" if total["refused"] else ""
+    say(f"{total['to_pay']:,} rows to pay for, {total['done']:,} already done{refused}.")
+    ways = (("plain", total), ("economy", total["economy"]))
+    table(
+        ["", "likely", "worst case"],
+        ([way, *(_about(cost[name]) for name in _AMOUNTS[::-1])] for way, cost in ways),
+    )
+    for note in total["notes"]:
+        say(note)
+    if total["unmeasured_steps"]:
+        say(f"Try --limit {_TRIAL_ROWS} first, then estimate again. Those rows are not paid for twice.")
+
+
+def _added(total: dict[str, Any], part: dict[str, Any]) -> dict[str, Any]:
+    """The estimate of two sets of rows together."""
+    if not total:
+        return part
+
+    def amounts(first: dict[str, Any], second: dict[str, Any]) -> dict[str, str | None]:
+        return {n: first[n] and second[n] and f"{Decimal(first[n]) + Decimal(second[n]):f}" for n in _AMOUNTS}
+
+    return {
+        **{name: total[name] + part[name] for name in _ROW_COUNTS},
+        **amounts(total, part),
+        "economy": amounts(total["economy"], part["economy"]),
+        **{name: list(dict.fromkeys(total[name] + part[name])) for name in ("unmeasured_steps", "notes")},
+    }
+
+
+def _about(amount: str | None) -> str:
+    if amount is None:
+        return "unknown"
+    value = Decimal(amount)
+    return f"${value:,.2f}" if value >= 1 or not value else f"${Decimal(f'{value:.3g}'):f}"
+
+
+def run_catalogue(order: Order) -> int:
     """Gives the exit code: 0 if every row has a result."""
-    if out:
-        check_writable(out, source)
-    with Client(retries=10) as client, closing(sqlite3.connect("")) as rows:
-        catalogue = _Catalogue(client, rows, client.request("GET", f"/rules/{segment(rule)}"), body)
-        catalogue.load(source, key_column)
+    if order.out:
+        results_file.check_writable(order.out, order.source)
+    with Client(retries=10) as client, closing(_read(client, order)) as catalogue:
+        sender = _Sender(client, catalogue, order)
         try:
-            batch = catalogue.run()
+            batch = sender.run()
         except KeyboardInterrupt:
-            stop = (
-                f"`fullstop cancel --batch {catalogue.batch_id}` stops it"
-                if catalogue.batch_id
-                else "Nothing to stop"
-            )
-            say(f"\nThe rows already sent go on. Run this command again to pick up. {stop}.", err=True)
+            stop = f" `fullstop cancel --batch {sender.batch_id}` stops them." if sender.batch_id else ""
+            say(f"\nThe rows already sent go on. Run this command again to pick up.{stop}", err=True)
             return 130
-        counts = {"succeeded": 0, "failed": 0, "waiting": 0}
-        results = catalogue.results(counts)
-        if out:
-            write_results(out, key_column, [step["name"] for step in catalogue.rule["steps"]], results)
-        else:
-            for _ in results:
-                pass
-    summary = {"batch_id": batch["id"], "rows": catalogue.total, **counts, "reused": catalogue.reused}
+        if order.out:
+            results_file.write_beside(client, batch, catalogue, order.out)
+        _report(batch, order.as_json)
+        if batch["paused_reason"]:
+            say(
+                f"The batch paused itself. {batch['paused_reason']}\nFix that and run this command again.",
+                err=True,
+            )
+        elif batch["counts"]["succeeded"] < batch["total"]:
+            _show_first_failure(client, batch, catalogue)
+        if order.limit and order.limit < len(catalogue):
+            say(
+                f"The file has {len(catalogue) - order.limit:,} more rows. --estimate gives their cost.",
+                err=True,
+            )
+    return 0 if batch["counts"]["succeeded"] == batch["total"] else 1
+
+
+def _read(client: Client, order: Order) -> Catalogue:
+    """The whole file is checked, and its mapping shown, before any of it is paid for."""
+    rule = client.request("GET", f"/rules/{segment(order.rule)}")
+    reads = rule["reads"]
+    inputs = RuleInputs(reads["inputs"], rule["inputs"], reads["needed"], reads["all"])
+    catalogue = results_file.read_catalogue(order.source, inputs, order.choices)
+    say(f"{order.source}: {catalogue.summary()}", err=True)
+    feeds = catalogue.feeds()
+    width = max(len(feed.name) for feed in feeds)
+    for feed in feeds:
+        source = f"column {feed.column!r}" if feed.column else "no column"
+        hint = feed.suggestion and f"did you mean {feed.suggestion}?"
+        say(f"  {feed.name:{width}}  <- {'; '.join(filter(None, (source, feed.note(), hint)))}", err=True)
+    return catalogue
+
+
+def _items(rows: list[Row], order: Order) -> list[dict[str, Any]]:
+    return [{"key": row.key, "inputs": row.inputs} | ({"force": True} if order.force else {}) for row in rows]
+
+
+def _report(batch: dict[str, Any], as_json: bool) -> None:
+    counts = batch["counts"]
+    failed, waiting = counts["failed"] + counts["cancelled"], counts["queued"] + counts["running"]
     if as_json:
-        show_json(summary | {name: batch[name] for name in ("cost_usd", "paused_reason")})
-    else:
-        say(
-            f"{counts['succeeded']:,} of {catalogue.total:,} rows done ({catalogue.reused:,} reused),"
-            f" {counts['failed']:,} failed, {dollars(batch['cost_usd'])} spent. Batch {batch['id']}."
-        )
-    if batch["paused_reason"]:
-        say(
-            f"The batch paused itself. {batch['paused_reason']}\nFix that and run this command again.",
-            err=True,
-        )
-    elif catalogue.first_failure:
-        say(f"First failure: {catalogue.first_failure}", err=True)
-    return 0 if counts["succeeded"] == catalogue.total else 1
+        rows = {
+            "rows": batch["total"],
+            "succeeded": counts["succeeded"],
+            "failed": failed,
+            "waiting": waiting,
+        }
+        rest = {name: batch[name] for name in ("reused", "cost_usd", "paused_reason", "status")}
+        return show_json({"batch_id": batch["id"]} | rows | rest)
+    others = {"failed": counts["failed"], "cancelled": counts["cancelled"], "waiting": waiting}
+    say(
+        f"{counts['succeeded']:,} of {batch['total']:,} rows done ({batch['reused']:,} reused), "
+        + "".join(f"{count:,} {name}, " for name, count in others.items() if count or name == "failed")
+        + f"{dollars(batch['cost_usd'])} spent. Batch {batch['id']}."
+    )
 
 
-class _Catalogue:
-    def __init__(
-        self, client: Client, rows: sqlite3.Connection, rule: dict[str, Any], body: dict[str, Any]
-    ) -> None:
-        self._client, self._rows, self._body = client, rows, body
-        self.rule = rule
+def _show_first_failure(client: Client, batch: dict[str, Any], catalogue: Catalogue) -> None:
+    for result in client.request("GET", f"/batches/{batch['id']}/rows", params={"failed": True, "limit": 1})[
+        "items"
+    ]:
+        row = next(row for row in catalogue.rows() if row.key == result["key"])
+        say(f"First failure: line {row.line} ({row.key}): {result['error']['message']}", err=True)
+
+
+class _Sender:
+    def __init__(self, client: Client, catalogue: Catalogue, order: Order) -> None:
+        self._client, self._catalogue, self._order = client, catalogue, order
+        self._total = min(len(catalogue), order.limit or len(catalogue))
         self.batch_id: str | None = None
-        self.total = self.reused = self._refused = 0
-        self.first_failure: str | None = None
-        # `blocker` is a live run of an earlier command that stands in this row's way.
-        rows.execute(
-            "CREATE TABLE rows (line INTEGER PRIMARY KEY, key UNIQUE, inputs, run_id, problem, blocker, joined)"
-        )
-
-    def load(self, source: Path, key_column: str) -> None:
-        """The whole file is checked before any of it is paid for."""
-        for line, key, inputs in read_rows(source, key_column, set(self.rule["input_names"])):
-            text = json.dumps(self._body["inputs"] | inputs)
-            try:
-                self._rows.execute("INSERT INTO rows (line, key, inputs) VALUES (?, ?, ?)", (line, key, text))
-                self.total += 1
-            except sqlite3.IntegrityError:
-                first, same = self._rows.execute(
-                    "SELECT line, inputs = ? FROM rows WHERE key = ?", (text, key)
-                ).fetchone()
-                if not same:
-                    raise ConfigError(
-                        f"{source}, line {line}: {key_column} {key!r} is also on line {first}, with other values."
-                    ) from None
-        if not self.total:
-            raise ConfigError(f"{source} has no rows.")
+        columns = (BarColumn(), TextColumn("{task.description}", markup=False), TimeRemainingColumn())
+        self._progress = Progress(*columns, console=Console(stderr=True))
+        self._bar = self._progress.add_task("sending", total=self._total)
 
     def run(self) -> dict[str, Any]:
-        console = Console(stderr=True)
-        columns = (BarColumn(), TextColumn("{task.description}", markup=False), TimeRemainingColumn())
-        with Progress(*columns, console=console) as progress:
-            bar = progress.add_task("sending", total=self.total)
-
-            def report() -> dict[str, Any]:
-                batch: dict[str, Any] = self._client.request("GET", f"/batches/{self.batch_id}")
-                counts = batch["counts"]
-                done, failed = (
-                    counts["succeeded"] + self.reused,
-                    counts["failed"] + counts["cancelled"] + self._refused,
-                )
-                text = f"{done:,}/{self.total:,} done, {failed:,} failed, {dollars(batch['cost_usd'])} spent"
-                progress.update(bar, completed=done + failed, description=text)
-                return batch
-
-            while True:
-                for chunk in self._unsent():
-                    self._send(chunk)
-                    report()
-                if not self._await_others():
-                    break
+        """Gives the batch once none of its rows can move."""
+        with self._progress:
+            blocked = self._send(self._catalogue.rows(self._order.limit))
+            while blocked:
+                for run_id in blocked.values():
+                    self._client.wait(run_id, check=False)
+                blocked = self._send(row for row in self._catalogue.rows() if row.key in blocked)
             pause = 0.05
-            while (batch := report())["counts"]["running"] or batch["status"] == "running":
+            while (batch := self._look())["counts"]["running"] or batch["status"] == "running":
                 time.sleep(pause := min(pause * 1.5, 0.5))
             return batch
 
-    def _unsent(self) -> Iterator[list[tuple[int, str, str]]]:
-        after = 0
-        sql = "SELECT line, key, inputs FROM rows WHERE line > ? AND run_id IS NULL AND problem IS NULL ORDER BY line"
-        while True:
-            chunk, size = [], 0
-            with closing(self._rows.execute(sql, (after,))) as found:
-                for row in found:
-                    chunk.append(row)
-                    if (size := size + len(row[2])) > _CHUNK_CHARACTERS or len(chunk) == sizes.BATCH_ITEMS:
-                        break
-            if not chunk:
-                return
-            after = chunk[-1][0]
-            yield chunk
-
-    def _send(self, chunk: list[tuple[int, str, str]]) -> None:
-        items = [
-            {"key": key, "inputs": json.loads(inputs), "force": self._body["force"]}
-            for _, key, inputs in chunk
-        ]
+    def _send(self, rows: Iterator[Row]) -> dict[str, str]:
+        """Gives the keys that an earlier run is still answering in another way, each with that run's id."""
+        order, blocked = self._order, {}
         options = {
-            "batch_id": self.batch_id,
-            "labels": self._body["labels"],
-            "reuse_seconds": _FOREVER,
+            "name": order.name,
+            "key_column": self._catalogue.key_column,
+            "labels": order.labels,
+            "economy": order.economy,
+            "reuse_seconds": ANY_AGE,
             "take_over": True,
         }
-        answer = self._client.request(
-            "POST", f"/rules/{self.rule['id']}/generate-batch", json=options | {"items": items}
-        )
-        self.batch_id = answer["batch_id"]
-        changes = []
-        for (line, _, _), item in zip(chunk, answer["items"], strict=True):
-            run_id = problem = blocker = joined = None
-            if item.get("code") == "already_generating":
-                blocker = item["run_id"]
-            elif "code" in item:
-                problem = json.dumps({"code": item["code"], "message": item["detail"]})
-                self._refused += 1
-            elif item["batch_id"] == self.batch_id or item["status"] == "succeeded":
-                run_id = item["id"]
-                self.reused += item["batch_id"] != self.batch_id
-            elif item["rule_version"] == self.rule["version"]:
-                run_id = joined = item["id"]
-            else:
-                blocker = item["id"]
-            changes.append((run_id, problem, blocker, joined, line))
-        self._rows.executemany(
-            "UPDATE rows SET run_id = ?, problem = ?, blocker = ?, joined = ? WHERE line = ?", changes
-        )
+        for chunk in in_requests(rows):
+            answer = self._client.request(
+                "POST",
+                f"/rules/{segment(order.rule)}/generate-batch",
+                params={"brief": True},
+                json=options | {"batch_id": self.batch_id, "items": _items(chunk, order)},
+            )
+            self.batch_id = answer["batch_id"]
+            for row, item in zip(chunk, answer["items"], strict=True):
+                if item.get("code") == "already_generating":
+                    blocked[row.key] = item["run_id"]
+            self._look()
+        return blocked
 
-    def _await_others(self) -> bool:
-        """Wait for the live runs that an earlier command started. True if some row is yet to be sent."""
-        sql = "SELECT blocker, joined FROM rows WHERE blocker IS NOT NULL OR joined IS NOT NULL"
-        others = self._rows.execute(sql).fetchall()
-        for blocker, joined in others:
-            succeeded = self._client.wait(blocker or joined, check=False).status == "succeeded"
-            self.reused += bool(joined and succeeded)
-            self._refused += bool(joined and not succeeded)
-        self._rows.execute("UPDATE rows SET joined = NULL WHERE joined IS NOT NULL")
-        return any(blocker for blocker, _ in others)
-
-    def results(self, counts: dict[str, int]) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Each row's key and run, in the file's order."""
-        found = self._rows.execute("SELECT line, key, run_id, problem FROM rows ORDER BY line")
-        while chunk := found.fetchmany(_RUNS_PER_REQUEST):
-            runs = self._runs([run_id for _, _, run_id, _ in chunk if run_id])
-            for line, key, run_id, problem in chunk:
-                refused: dict[str, Any] = {"id": None, "status": "failed", "outputs": {}, "cost_usd": "0"}
-                run = runs[run_id] if run_id else refused | {"error": json.loads(problem)}
-                counts[
-                    "failed" if run["error"] else "succeeded" if run["status"] == "succeeded" else "waiting"
-                ] += 1
-                if run["error"] and not self.first_failure:
-                    self.first_failure = f"line {line} ({key}): {run['error']['message']}"
-                yield key, run
-
-    def _runs(self, ids: list[str]) -> dict[str, dict[str, Any]]:
-        runs: dict[str, dict[str, Any]] = {}
-        params: dict[str, Any] = {"ids": ",".join(ids), "limit": 1000}
-        while ids:
-            page = self._client.request("GET", "/runs", params=params)
-            runs |= {run["id"]: run | {"inputs": None} for run in page["items"]}
-            if (cursor := page["next"]) is None:
-                break
-            params["cursor"] = cursor
-        return runs
+    def _look(self) -> dict[str, Any]:
+        batch: dict[str, Any] = self._client.request("GET", f"/batches/{self.batch_id}")
+        done, failed = batch["counts"]["succeeded"], batch["counts"]["failed"] + batch["counts"]["cancelled"]
+        text = f"{done:,}/{self._total:,} done, {failed:,} failed, {dollars(batch['cost_usd'])} spent"
+        self._progress.update(self._bar, completed=done + failed, description=text)
+        return batch

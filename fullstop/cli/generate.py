@@ -1,4 +1,4 @@
-"""The commands about runs: generate, runs, cancel and resume."""
+"""The commands about runs: generate, results, runs, cancel and resume."""
 
 import json
 from pathlib import Path
@@ -6,45 +6,113 @@ from typing import Annotated, Any
 
 import typer
 
-from fullstop.cli.output import Inputs, Json, Labels, dollars, input_values, pairs, say, show_json, table
+from fullstop.cli.output import (
+    Files,
+    Inputs,
+    Json,
+    Labels,
+    dollars,
+    input_values,
+    pairs,
+    say,
+    show_json,
+    table,
+)
 from fullstop.client import Client, segment
+from fullstop.common import jsontext
 from fullstop.errors import ConfigError
 
 Wait = Annotated[bool, typer.Option("--wait", help="Wait for the end. Exits 1 unless the run succeeds.")]
 IsBatch = Annotated[bool, typer.Option("--batch", help="The id is a batch's.")]
+Sheet = Annotated[str | None, typer.Option(help="The workbook's sheet, if several have rows.")]
+Encoding = Annotated[str | None, typer.Option(help="The file's encoding, such as cp1252. By default, UTF-8.")]
+Out = Annotated[Path | None, typer.Option(help="Where the rows' results go: .csv, .xlsx or .jsonl.")]
 
 
 def generate(
     rule: str,
     inputs: Inputs = None,
+    files: Files = None,
     key: Annotated[str | None, typer.Option(help="A rule has one live run per key.")] = None,
     labels: Labels = None,
     wait: Wait = False,
     force: Annotated[
         bool, typer.Option("--force", help="Generate even if a result could be reused.")
     ] = False,
-    source: Annotated[
-        Path | None, typer.Option("--from", help="A CSV or JSON Lines file: one run a row.")
+    economy: Annotated[
+        bool | None, typer.Option(help="Send it the provider's cheapest way, which may take a day.")
     ] = None,
-    key_column: Annotated[str | None, typer.Option(help="The column that tells rows apart.")] = None,
-    out: Annotated[Path | None, typer.Option(help="Where the rows' results go: .csv or .jsonl.")] = None,
+    source: Annotated[
+        Path | None, typer.Option("--from", help="A CSV, xlsx or JSON Lines file: one run a row.")
+    ] = None,
+    key_column: Annotated[
+        str | None,
+        typer.Option(help="The column that tells rows apart. By default, one named like SKU or ID."),
+    ] = None,
+    columns: Annotated[
+        list[str] | None,
+        typer.Option("--column", metavar="INPUT=HEADER", help="Feed an input from a column of another name."),
+    ] = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    keep_first: Annotated[
+        bool, typer.Option("--keep-first", help="Where a key is on several lines, read only the first.")
+    ] = False,
+    limit: Annotated[int | None, typer.Option(min=1, help="Take only the first rows, as a trial.")] = None,
+    estimate: Annotated[bool, typer.Option("--estimate", help="Only say what the rows would cost.")] = False,
+    name: Annotated[str | None, typer.Option(help="The batch's name. By default, the file's.")] = None,
+    out: Out = None,
     as_json: Json = False,
 ) -> None:
     """Start a run, or one for each row of a catalogue."""
-    body = {"inputs": input_values(inputs), "labels": pairs("--label", labels), "force": force}
+    given, labelled = input_values(inputs, files), pairs("--label", labels)
     if source:
-        from fullstop.cli.catalogue import run_catalogue
+        from fullstop.catalogue.mapping import Choices
+        from fullstop.cli.catalogue import Order, estimate_catalogue, run_catalogue
 
-        if not key_column or key:
+        if key:
             raise ConfigError(
-                "--from needs --key-column, the column that tells rows apart, in place of --key."
+                "--from takes --key-column, the column that tells rows apart, in place of --key."
             )
-        raise typer.Exit(run_catalogue(rule, source, key_column, out, body, as_json))
-    if key_column or out:
-        raise ConfigError("--key-column and --out go with --from.")
+        choices = Choices(key_column, pairs("--column", columns), given, sheet, encoding, keep_first)
+        name = jsontext.whole_characters(name or source.name)[:200]
+        order = Order(rule, source, choices, name, labelled, limit, force, economy, out, as_json)
+        if estimate:
+            return estimate_catalogue(order)
+        raise typer.Exit(run_catalogue(order))
+    for_files: dict[str, object] = {
+        "key-column": key_column,
+        "column": columns,
+        "sheet": sheet,
+        "encoding": encoding,
+        "name": name,
+    }
+    for_files |= {"keep-first": keep_first, "limit": limit, "estimate": estimate, "out": out}
+    if used := [option for option, value in for_files.items() if value]:
+        raise ConfigError(f"--{used[0]} goes with --from.")
+    body = {"inputs": given, "labels": labelled, "force": force, "key": key, "economy": economy}
     with Client() as client:
-        run = client.request("POST", f"/rules/{segment(rule)}/generate", json=body | {"key": key})
-        _follow(client, run, wait, as_json)
+        _follow(client, client.request("POST", f"/rules/{segment(rule)}/generate", json=body), wait, as_json)
+
+
+def results(
+    batch: str,
+    out: Out = None,
+    source: Annotated[
+        Path | None, typer.Option("--from", help="The batch's file, to keep its columns beside the results.")
+    ] = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+) -> None:
+    """Give a batch's results as they are now, at no cost. Without --out, print them as CSV."""
+    from fullstop.catalogue.mapping import Choices
+    from fullstop.cli.results_file import save_results
+
+    found = save_results(batch, out, source, Choices(sheet=sheet, encoding=encoding))
+    say(
+        f"{found['counts']['succeeded']:,} of {found['total']:,} rows done. Batch status: {found['status']}.",
+        err=True,
+    )
 
 
 def _follow(client: Client, run: dict[str, Any], wait: bool, as_json: bool) -> None:

@@ -1,52 +1,82 @@
-"""Writing a catalogue's results. The file is replaced only once the new one is whole."""
+"""A batch's results in a local file, which is replaced only once the new one is whole."""
 
-import json
 import os
+import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from fullstop.cli.rows import is_json_lines
-from fullstop.common import spreadsheet
+from fullstop.catalogue.mapping import Choices, RuleInputs
+from fullstop.catalogue.results import Result, Results, format_of
+from fullstop.catalogue.rows import Catalogue, read_table
+from fullstop.client import Client, segment
 from fullstop.errors import ConfigError
 
-Results = Iterable[tuple[str, dict[str, Any]]]
+
+def read_catalogue(source: Path, rule: RuleInputs | None, choices: Choices) -> Catalogue:
+    try:
+        with source.open("rb") as file:
+            return Catalogue(read_table(file, str(source), choices), rule, choices)
+    except OSError as error:
+        raise ConfigError(f"{source}: {error.strerror}.") from None
 
 
-def check_writable(out: Path, source: Path) -> None:
-    if out.resolve() == source.resolve():
+def check_writable(out: Path, source: Path | None) -> None:
+    format_of(out.name)
+    if source and out.resolve() == source.resolve():
         raise ConfigError("--out names the catalogue itself. Choose another file.")
     if out.is_dir() or not os.access(out.parent, os.W_OK):
         raise ConfigError(f"--out: cannot write {out}.")
 
 
-def write_results(out: Path, key_column: str, steps: list[str], results: Results) -> None:
-    # Excel reads a CSV as UTF-8 only if it starts with a byte order mark.
-    encoding = "utf-8" if is_json_lines(out) else "utf-8-sig"
-    with tempfile.TemporaryDirectory(dir=out.parent) as folder:
-        draft = Path(folder) / out.name
-        with draft.open("w", encoding=encoding, newline="") as file:
-            file.writelines(
-                _json_lines(key_column, results) if is_json_lines(out) else _csv(key_column, steps, results)
-            )
-        draft.replace(out)
+def save_results(batch_id: str, out: Path | None, source: Path | None, choices: Choices) -> dict[str, Any]:
+    """Gives the batch."""
+    if out:
+        check_writable(out, source)
+    with Client() as client:
+        batch: dict[str, Any] = client.request("GET", f"/batches/{segment(batch_id)}")
+        if source:
+            choices = Choices(batch["key_column"], sheet=choices.sheet, encoding=choices.encoding)
+            with closing(read_catalogue(source, None, choices)) as catalogue:
+                write_beside(client, batch, catalogue, out)
+        else:
+            with _replacing(out, batch) as file:
+                client.download(f"/batches/{batch['id']}/results", {"format": format_of(str(out))}, file)
+    return batch
 
 
-def _json_lines(key_column: str, results: Results) -> Iterable[str]:
-    for key, run in results:
-        row = {name: run[name] for name in ("status", "outputs", "cost_usd", "error")} | {"run_id": run["id"]}
-        yield json.dumps({"key" if key_column in row else key_column: key} | row, ensure_ascii=False) + "\n"
-
-
-def _csv(key_column: str, steps: list[str], results: Results) -> Iterable[str]:
-    own = ["cost_usd", "error_code", "error", "run_id"]
-    taken = {key_column, "status", *own}
-    yield spreadsheet.lines(
-        [[key_column, "status", *(f"steps.{s}" if s in taken else s for s in steps), *own]]
+def write_beside(client: Client, batch: dict[str, Any], catalogue: Catalogue, out: Path | None) -> None:
+    steps = client.request("GET", f"/batches/{batch['id']}/steps")["items"]
+    results = Results.beside(
+        {step["name"]: step["schema"] for step in steps}, catalogue, fetch(client, batch)
     )
-    for key, run in results:
-        error = run["error"] or {}
-        outputs = (run["outputs"].get(step) for step in steps)
-        ending = (run["cost_usd"], error.get("code"), error.get("message"), run["id"])
-        yield spreadsheet.lines([[key, run["status"], *outputs, *ending]])
+    with _replacing(out, batch) as file:
+        file.writelines(results.encoded(format_of(str(out))))
+
+
+def fetch(client: Client, batch: dict[str, Any]) -> Iterator[Result]:
+    """One result for each row, in order."""
+    params: dict[str, Any] = {"limit": 1000}
+    while True:
+        page = client.request("GET", f"/batches/{batch['id']}/rows", params=params)
+        yield from page["items"]
+        if page["next"] is None:
+            return
+        params["cursor"] = page["next"]
+
+
+@contextmanager
+def _replacing(out: Path | None, batch: dict[str, Any]) -> Iterator[BinaryIO]:
+    if out is None:
+        yield sys.stdout.buffer
+        return
+    try:
+        with tempfile.TemporaryDirectory(dir=out.parent) as folder:
+            with (draft := Path(folder) / out.name).open("wb") as file:
+                yield file
+            draft.replace(out)
+    except OSError as error:
+        again = f"`fullstop results {batch['id']} --out FILE` gives the results at no cost"
+        raise ConfigError(f"--out: cannot write {out} ({error.strerror}). {again}.") from None
