@@ -6,6 +6,7 @@ import pytest
 
 from .harness import servers
 from .harness.provider import Provider
+from .harness.simulator import Simulator
 from .harness.stack import Stack
 
 MODES = ["serve", "procfile"]
@@ -76,3 +77,23 @@ def start(build):
         return build(env={"FULLSTOP_LEASE_SECONDS": 2} | (env or {}), **options).start(workers, concurrency)
 
     return start
+
+
+@pytest.fixture
+def simulator():
+    with closing(Simulator()) as simulator:
+        yield simulator
+
+
+@pytest.fixture
+def simulated(start, simulator):
+    """Starts a service of the test's own, on the simulated provider."""
+    stacks = []
+
+    def simulated(env=None, **options):
+        stacks.append(start(env=simulator.environment() | (env or {}), **options))
+        return stacks[-1]
+
+    yield simulated
+    for stack in stacks:
+        assert '"traceback"' not in stack.logs(), stack.logs()[-4000:]

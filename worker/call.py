@@ -10,13 +10,14 @@ from fullstop.common.memory import Hold
 from fullstop.errors import RunInterruptedError
 from fullstop.limits import arms
 from fullstop.limits.reserve import Granted, Lost, Refused, Reservation, Skipped, Waiting
+from fullstop.rules import sending
 from fullstop.rules.plan import ArmPlan, Plan, StepPlan
 from fullstop.rules.prompts import Prompt
 from fullstop.runs.progress import End, Gone, HandBack, Progress
 from fullstop.store.tables.ledger import Call, Outcome
-from fullstop.store.tables.runs import Step
+from fullstop.store.tables.runs import RunKind, Step
 
-from . import settle
+from . import caching, settle, wires
 from .live import LiveRun, Stop, Stopped
 from .settle import Sent, Settled
 from .transport import Exchange
@@ -55,11 +56,14 @@ async def open_call(
     context = run.context
     run.provider = arm.provider.name
     cap = arm.cap(prompt.items, context.runtime.rules.reasoners)
-    exchange = await context.transport.prepare(arm, prompt, cap, memory)
+    in_background = _goes_in_background(run, arm)
+    exchange = await context.transport.prepare(
+        arm, prompt, await _request(run, arm, prompt, cap, in_background), memory
+    )
     if context.draining:
         return Progress(leaving=HandBack())
     worst_case = arm.worst_case(prompt, cap)
-    pending = _pending_call(run, step, arm, cap, prompt.items, worst_case)
+    pending = pending_call(run, step, arm, cap, prompt.items, worst_case)
     passed = tuple(map(settle.arm_id, skipped))
     reservation = Reservation(
         pending, run.claim, arm.provider, settle.arm_id(arm), worst_case, moves_on, passed
@@ -72,7 +76,8 @@ async def open_call(
             else:
                 context.watched_arms.discard(granted.arm.id)
             # The guard needs only the prompt's text, so its pictures are not held while the call runs.
-            return Opened(Sent(step, arm, replace(prompt, images=[], files=[]), pending), granted, exchange)
+            sent = Sent(step, arm, replace(prompt, images=[], files=[]), pending, in_background)
+            return Opened(sent, granted, exchange)
         case Waiting():
             return Progress(leaving=Gone())
         case Lost():
@@ -81,7 +86,25 @@ async def open_call(
             return turned_away
 
 
-def _pending_call(
+def _goes_in_background(run: LiveRun, arm: ArmPlan) -> bool:
+    """A stock RQ worker collects nothing, and a probe is meant to answer at once."""
+    if not run.context.has_collector or run.row.kind is not RunKind.GENERATE:
+        return False
+    return sending.in_background(arm, run.context.runtime.rules.reasoners)
+
+
+async def _request(
+    run: LiveRun, arm: ArmPlan, prompt: Prompt, cap: int | None, in_background: bool
+) -> wires.Request:
+    request = wires.request(arm, prompt, cap)
+    if in_background:
+        request = wires.unstreamed(request)
+        request[1]["background"] = True
+    await caching.mark(run, arm, prompt, request[1])
+    return request
+
+
+def pending_call(
     run: LiveRun, step: StepPlan, arm: ArmPlan, cap: int | None, items: int | None, worst_case: int | None
 ) -> Call:
     call_id = clock.new_id()

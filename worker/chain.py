@@ -15,12 +15,14 @@ from fullstop.rules.prompts import Prompt
 from fullstop.runs import outputs, reuse
 from fullstop.runs.progress import End, HandBack, Leaving, PauseBatch, Progress
 from fullstop.store.tables.ledger import Outcome
+from fullstop.store.tables.limits import ArmState
 from fullstop.store.tables.runs import Step, StepState, Wait, WaitReason
+from fullstop.submissions import gathering
 
-from . import call
+from . import call, economy
 from .call import Opened
 from .live import LiveRun
-from .settle import Settled
+from .settle import Sent, Settled
 
 _MOST_REPEATS = 3
 _ALL_OUTCOMES = tuple(Outcome)
@@ -34,11 +36,16 @@ async def advance(run: LiveRun, plan: Plan, step: StepPlan, row: Step) -> Progre
         if isinstance(opened, Progress):
             return opened
         settled = await call.make(run, opened, row)
+    return conclude(opened.sent, opened.granted.arm, row, settled)
+
+
+def conclude(sent: Sent, arm: ArmState, row: Step, settled: Settled) -> Progress:
+    """Where a settled call leaves its step."""
     progress = settled.progress
     if row.state is StepState.SUCCEEDED:
         progress.step = row
     elif settled.error and progress.leaving is None:
-        progress.step, progress.leaving = row, _after_failure(opened, row, settled, settled.error)
+        progress.step, progress.leaving = row, _after_failure(sent.step, arm, row, settled, settled.error)
     return progress
 
 
@@ -49,6 +56,9 @@ async def _keep_or_open(
         return Progress(leaving=HandBack())
     prompt = await run.render(step, plan.defaults)
     fingerprints = reuse.fingerprints(run.row.job_id, step, prompt, run.answered_steps())
+    # Asked first, since the commit that collects that call is the one that stores its answer.
+    if wait := await economy.wait_for_earlier_call(run, fingerprints):
+        return Progress(leaving=wait)
     if answer := await _paid_answer(run, fingerprints):
         return Progress(step=reuse.kept(answer, run.id, row.name, row.position))
     return await _open_first_available(run, step, row, prompt, fingerprints, memory)
@@ -82,14 +92,16 @@ async def _open_first_available(
     last = len(step.arms) - 1
     index = row.arm
     while True:
+        if queue := await economy.queue_for(run, step.arms[index], prompt):
+            _move_past_all(step, row, passed)
+            return Progress(step=row if passed else None, leaving=gathering.wait_in(queue, run.id))
         skipped = [step.arms[p.index] for p in passed if isinstance(p.why, Skipped)]
         moves_on = _moves_on(step) if index < last else ()
         answer = await call.open_call(run, step, step.arms[index], prompt, memory, moves_on, skipped)
         if isinstance(answer, Progress):
             return answer
         if isinstance(answer, Opened):
-            for each in passed:
-                _move_past(row, unsent_error(step, step.arms[each.index], each.why))
+            _move_past_all(step, row, passed)
             row.fingerprint = fingerprints[index]
             return answer
         passed.append(_Passed(index, answer))
@@ -101,6 +113,20 @@ async def _open_first_available(
             passed = [each for each in passed if each.index < index]
         else:
             return _refused(run, step, row, passed)
+
+
+def _move_past_all(step: StepPlan, row: Step, passed: list[_Passed]) -> None:
+    for each in passed:
+        _move_past(row, unsent_error(step, step.arms[each.index], each.why))
+
+
+def after_refusal(run: LiveRun, step: StepPlan, row: Step, refused: Refused) -> Progress:
+    """For a line that a cap or a budget keeps out of its submission."""
+    passed = [_Passed(row.arm, refused)]
+    if row.arm == len(step.arms) - 1 or refused.error is DailyCapError:
+        return _refused(run, step, row, passed)
+    _move_past_all(step, row, passed)
+    return Progress(step=row, leaving=HandBack(to_batch=True))
 
 
 def _refused(run: LiveRun, step: StepPlan, row: Step, passed: list[_Passed]) -> Progress:
@@ -121,18 +147,20 @@ def unsent_error(step: StepPlan, arm: ArmPlan, why: Skipped | Refused) -> Genera
     return why.error(message, step=step.name, provider=arm.provider.name, model=arm.name)
 
 
-def _after_failure(opened: Opened, row: Step, settled: Settled, error: GenerationError) -> Leaving | None:
-    step, row.fingerprint = opened.sent.step, None
+def _after_failure(
+    step: StepPlan, arm: ArmState, row: Step, settled: Settled, error: GenerationError
+) -> Leaving | None:
+    row.fingerprint = None
     is_last = row.arm == len(step.arms) - 1 or Outcome(error.code) not in _moves_on(step)
-    if row.arm == len(step.arms) - 1 and (wait := _repeat(opened, row, settled)):
+    if row.arm == len(step.arms) - 1 and (wait := _repeat(step, arm, row, settled)):
         return wait
     _move_past(row, error)
     return _fail(row) if is_last else None
 
 
-def _repeat(opened: Opened, row: Step, settled: Settled) -> Wait | None:
+def _repeat(step: StepPlan, arm: ArmState, row: Step, settled: Settled) -> Wait | None:
     """The request goes to the same arm again only if the provider surely did no work."""
-    arm, no_connection = opened.granted.arm, not settled.connected
+    no_connection = not settled.connected
     if not settled.may_repeat:
         return None
     if no_connection and arm.down and not arm.answered_at:
@@ -144,7 +172,7 @@ def _repeat(opened: Opened, row: Step, settled: Settled) -> Wait | None:
     row.tries += 1
     row.tried_at = clock.now()
     row.used_ms += round((settled.seconds + delay) * 1000)
-    if row.tries > _MOST_REPEATS or row.used_ms >= opened.sent.step.spec.timeout_seconds * 1000:
+    if row.tries > _MOST_REPEATS or row.used_ms >= step.spec.timeout_seconds * 1000:
         return None
     reason = (
         WaitReason.RATE_LIMIT if isinstance(settled.error, RateLimitedError) else WaitReason.PROVIDER_DOWN

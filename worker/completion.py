@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 
 from fullstop.providers.prices import Usage
 
-Break = Literal["unsent", "lost", "timeout", "too_large"]
+# "skipped" is a line that its provider surely never ran.
+Break = Literal["unsent", "skipped", "lost", "timeout", "too_large"]
 
 
 class Image(NamedTuple):
@@ -60,6 +61,8 @@ class Completion:
     # Set when a model other than the arm's answered.
     model: str | None = None
     request_id: str | None = None
+    # Set when the provider is still at work, and the answer can be fetched under this id.
+    handle: str | None = None
     # The short-lived credential that was sent, to be kept out of messages.
     token: str | None = None
 

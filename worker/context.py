@@ -7,11 +7,12 @@ from typing import TypeVar
 from fullstop.common.group_commit import GroupCommit
 from fullstop.common.memory import Memory
 from fullstop.limits.reserve import Answer, Reservation, reserve_calls
-from fullstop.runs import progress, reuse
+from fullstop.runs import prefixes, progress, proof, reuse
 from fullstop.runs.claim import Claimed, claim
 from fullstop.runtime import Runtime
 from fullstop.store.database import Unavailable
 from fullstop.store.tables.runs import Step
+from fullstop.submissions import tending
 
 from .lease import Lease
 from .transport import Transport
@@ -20,6 +21,7 @@ T = TypeVar("T")
 # With the process itself, these keep a worker well under 512 MB.
 _REQUEST_BYTES = 96 * 2**20
 _ANSWER_BYTES = 128 * 2**20
+_DOWNLOADS_AT_ONCE = 2
 
 
 class WorkerContext:
@@ -33,6 +35,13 @@ class WorkerContext:
         # The arms whose answers are news to the other workers.
         self.watched_arms: set[str] = set()
 
+        # A stock RQ worker runs one job and ends, so it can tend no submission.
+        self.has_collector = concurrency > 0
+        # False only while the collector has just seen none, and no run that waits for one.
+        self.has_submissions = True
+        self.submission_is_due = asyncio.Event()
+        self.downloads = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
+
         # These outwait an outage of the database, so that no paid answer is lost to one.
         database, settings = runtime.database, runtime.settings
         self.claim = GroupCommit[tuple[str, str], Claimed | None](
@@ -45,6 +54,20 @@ class WorkerContext:
             lambda reservations: database.write(reserve_calls, reservations, settings), retry_forever=True
         )
         self.record = GroupCommit(self._record, retry_forever=True)
+        self.advise_caching = GroupCommit[prefixes.Sending, prefixes.Advice](
+            lambda asked: database.write(prefixes.advise, asked), retry_forever=True
+        )
+        self.find_submitted = GroupCommit[list[str], str | None](
+            lambda asked: database.read(tending.still_out, asked), retry_forever=True
+        )
+        self.is_proving = GroupCommit[str, bool](
+            lambda batch_ids: database.read(proof.under_way, batch_ids), retry_forever=True
+        )
+
+    def expect_submissions(self) -> None:
+        if not self.has_submissions:
+            self.has_submissions = True
+            self.submission_is_due.set()
 
     async def _record(self, entries: list[progress.Entry]) -> list[None]:
         runtime = self.runtime

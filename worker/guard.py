@@ -82,7 +82,7 @@ def is_slow(completion: Completion, step: StepPlan) -> bool:
 def judge(completion: Completion, step: StepPlan, arm: ArmPlan, prompt: Prompt, cap: int | None) -> Verdict:
     """The first outcome that applies, in the order of the table in docs/usage.md."""
     if (
-        verdict := _failure(completion)
+        verdict := failure(completion)
         or _unfinished(completion, cap)
         or _cut_silently(completion, arm, prompt)
     ):
@@ -139,11 +139,13 @@ def _cut_silently(completion: Completion, arm: ArmPlan, prompt: Prompt) -> Verdi
     return None
 
 
-def _failure(completion: Completion) -> Verdict | None:
+def failure(completion: Completion) -> Verdict | None:
     """The outcomes of a call that brought no finished answer to judge."""
     status, fault = completion.status or 0, completion.fault
     if completion.broken == "unsent":
         return Verdict("error", completion.cause, unbilled=True, may_repeat=True)
+    if completion.broken == "skipped":
+        return Verdict("error", completion.cause, unbilled=True, may_repeat=True, remedy="It was not billed.")
     if completion.broken and status < 300:
         outcome = {"lost": "unknown", "timeout": "timeout", "too_large": "error"}[completion.broken]
         return Verdict(outcome, completion.cause)

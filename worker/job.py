@@ -14,7 +14,7 @@ from fullstop.rules.plan import Plan
 from fullstop.runs.progress import End, Gone, HandBack, Progress
 from fullstop.store.tables.runs import RunKind, StepState, Wait
 
-from . import chain, probe
+from . import caching, chain, probe
 from .context import WorkerContext
 from .live import LiveRun
 from .settle import internal_error, numbers_only
@@ -33,13 +33,15 @@ async def run_job(context: WorkerContext, job: TakenJob, live: MutableMapping[st
     try:
         progress = Progress()
         while progress.leaving is None:
-            progress = await _record(run, await _advance(run))
+            progress = await record(run, await _advance(run))
+            if run.warming:
+                await caching.end_warm_up(run, progress)
     finally:
         del live[claim]
     _tell_the_sweep(run, progress)
     if isinstance(progress.leaving, End):
         job.run_id = run.id
-        _log_end(run, progress.leaving.error)
+        log_end(run, progress.leaving.error)
         if progress.leaving.error:
             raise progress.leaving.error
 
@@ -72,7 +74,7 @@ async def _generate(run: LiveRun, plan: Plan) -> Progress:
 async def _ready_plan(run: LiveRun) -> Plan:
     """A key missing for a later step is found now, before an earlier step is paid for."""
     try:
-        plan = await run.context.despite_outages(lambda: run.context.runtime.rules.plan(run.row.version))
+        plan = await run.plan()
     except Problem as problem:
         raise ProviderError(f"{problem.detail} (on the worker). Nothing was sent.") from None
     for arm in plan.arms:
@@ -84,7 +86,7 @@ async def _ready_plan(run: LiveRun) -> Plan:
     return plan
 
 
-async def _record(run: LiveRun, progress: Progress) -> Progress:
+async def record(run: LiveRun, progress: Progress) -> Progress:
     """Gives what was recorded. The marker must clear and the row settle, even if the database refuses the answer."""
     if isinstance(progress.leaving, Gone) and not (progress.call or progress.unsent_call_id):
         return progress
@@ -93,7 +95,7 @@ async def _record(run: LiveRun, progress: Progress) -> Progress:
     except Exception as refusal:
         error = internal_error(run.id, refusal)
         call = progress.call and numbers_only(progress.call, str(error))
-        progress = Progress(call, progress.unsent_call_id, leaving=End(error))
+        progress = Progress(call, progress.unsent_call_id, leaving=End(error), collected=progress.collected)
         await run.record(progress)
     return progress
 
@@ -102,12 +104,14 @@ def _tell_the_sweep(run: LiveRun, progress: Progress) -> None:
     runtime = run.context.runtime
     if run.row.batch_id:
         runtime.batch_has_room.set()
+    if progress.submitted or run.row.economy:
+        run.context.expect_submissions()
     joined_a_line = isinstance(progress.leaving, Wait | Gone) and not runtime.has_waiting_runs
     if joined_a_line or (run.may_free_others and runtime.has_waiting_runs):
         runtime.line_may_move.set()
 
 
-def _log_end(run: LiveRun, error: GenerationError | None) -> None:
+def log_end(run: LiveRun, error: GenerationError | None) -> None:
     fields = {
         "run_id": run.id,
         "rule_id": run.row.rule_id,

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from enum import Enum
 from typing import TypeVar
 
-from fullstop.rules.plan import StepPlan
+from fullstop.rules.plan import Plan, StepPlan
 from fullstop.rules.prompts import Prompt
 from fullstop.runs import context as run_context
 from fullstop.runs import inputs, outputs, rendering, reuse
@@ -38,7 +38,11 @@ class LiveRun:
         self.provider: str | None = None  # Of its latest call.
         self.stopped: Stop | None = None
         self.may_free_others = claimed.run.in_line  # True if its leaving may let a waiting run move.
+        self.warming: list[str] = []  # The prefixes that other calls wait for its call to cache.
         self._deadline: asyncio.Timeout | None = None
+
+    async def plan(self) -> Plan:
+        return await self.context.despite_outages(lambda: self.context.runtime.rules.plan(self.row.version))
 
     def step_row(self, step: StepPlan, position: int) -> Step:
         """A copy, which becomes the run's own when it is recorded."""

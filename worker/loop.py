@@ -18,6 +18,7 @@ from fullstop.store.tables.runs import RunStatus
 from .context import WorkerContext
 from .job import run_job
 from .live import LiveRun, Stop
+from .submissions.collector import Collector
 
 log = logging.getLogger("fullstop.worker")
 _CANCEL_POLL_SECONDS = 0.5
@@ -34,6 +35,7 @@ class Worker:
         # Places beyond the concurrency, for providers that hold next to none, so that a slow one blocks no other.
         self._spare_places = max(self._concurrency // 10, 1)
         self.context = WorkerContext(runtime, self._concurrency)
+        self._collector = Collector(self.context)
         self.live: dict[str, LiveRun] = {}  # By claim.
         self._jobs: dict[asyncio.Task[None], str] = {}  # With each one's job id.
         self._has_room = asyncio.Event()
@@ -54,7 +56,7 @@ class Worker:
 
     @asynccontextmanager
     async def working(self, hurry: asyncio.Event) -> AsyncIterator[None]:
-        async with self.leased(), alongside(self._runtime.queue.attend()):
+        async with self.leased(), alongside(self._runtime.queue.attend()), self._collector.running():
             log.info("worker_started", extra={"fields": {"concurrency": self._concurrency}})
             try:
                 async with alongside(
@@ -140,11 +142,11 @@ class Worker:
     async def _drain(self, hurry: asyncio.Event) -> None:
         """No call starts from here on. Each job hands its run back as soon as it has none in flight."""
         self.context.draining = True
-        if not self._jobs:
+        if not (busy := {*self._jobs, *self._collector.creating()}):
             return
         seconds = self._runtime.settings.drain_seconds
         log.info("draining", extra={"fields": {"jobs": len(self._jobs), "seconds": seconds}})
-        waits = [asyncio.create_task(hurry.wait()), asyncio.create_task(asyncio.wait(set(self._jobs)))]
+        waits = [asyncio.create_task(hurry.wait()), asyncio.create_task(asyncio.wait(busy))]
         await asyncio.wait(waits, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         for run in self.live.values():
             run.stop(Stop.SHUTDOWN)

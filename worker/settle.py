@@ -14,14 +14,15 @@ from fullstop.limits.arms import Answered, ArmReport, Failed, Throttled
 from fullstop.rules.plan import ArmPlan, StepPlan
 from fullstop.rules.prompts import Prompt
 from fullstop.runs import outputs
-from fullstop.runs.progress import End, Progress
+from fullstop.runs.progress import End, InBackground, Progress, Submitted
 from fullstop.store.tables.ledger import Call, Outcome
 from fullstop.store.tables.runs import Step, StepState
+from fullstop.store.tables.submissions import Submission, SubmissionKind, SubmissionState, SubmittedCall
 
 from . import guard, remedies
 from .completion import Completion
 from .context import WorkerContext
-from .cost import call_cost
+from .cost import call_cost, call_savings
 from .guard import Verdict
 from .redact import Redactor
 
@@ -39,6 +40,7 @@ class Sent:
     arm: ArmPlan
     prompt: Prompt
     call: Call  # Its pending row.
+    in_background: bool = False
 
 
 @dataclass(slots=True)
@@ -64,6 +66,8 @@ async def settle(
     call.outcome, call.settled, call.latency_ms = Outcome.UNKNOWN, True, round(seconds * 1000)
     try:
         completion = await read()
+        if sent.in_background and completion.handle and not completion.broken:
+            return Settled(_left_in_background(sent, completion.handle, row))
         verdict = await _judge(completion, sent)
         error = _fill_in(call, sent, completion, verdict)
         if error is None:
@@ -72,6 +76,8 @@ async def settle(
         failure = internal_error(call.run_id, bug)
         return Settled(Progress(numbers_only(call, str(failure)), leaving=End(failure)))
     progress = Progress(call, arm_report=_arm_report(context, sent, completion, verdict))
+    if call.outcome is Outcome.UNKNOWN and call.cost is None:
+        progress.submitted = _cost_lookup(sent, call, row)
     reasoners = context.runtime.rules.reasoners
     if call.reasoning_tokens and sent.arm.model not in reasoners and not completion.model:
         reasoners.add(sent.arm.model)
@@ -80,6 +86,43 @@ async def settle(
     return Settled(
         progress, error, verdict.may_repeat, verdict.retry_after, completion.broken != "unsent", seconds
     )
+
+
+def _left_in_background(sent: Sent, handle: str, row: Step) -> Progress:
+    submitted = _submitted(SubmissionKind.BACKGROUND, sent.call, handle, row)
+    seconds_left = sent.step.spec.timeout_seconds - row.used_ms / 1000
+    submitted.submission.deadline = sent.call.created_at + int(seconds_left * clock.SECOND)
+    return Progress(step=row, submitted=submitted, leaving=InBackground(sent.call.id))
+
+
+def _cost_lookup(sent: Sent, call: Call, row: Step) -> Submitted | None:
+    """Only OpenRouter can say afterwards what a call cost."""
+    if sent.arm.provider.price_list != "openrouter" or call.request_id is None:
+        return None
+    return _submitted(SubmissionKind.COST_LOOKUP, call, call.request_id, row)
+
+
+def _submitted(kind: SubmissionKind, call: Call, handle: str, row: Step) -> Submitted:
+    now = clock.now()
+    submission = Submission(
+        id=call.id,
+        kind=kind,
+        state=SubmissionState.OPEN,
+        provider=call.provider,
+        model=call.model,
+        lines=1,
+        handle=handle,
+        sent_at=now,
+        due_at=now + clock.SECOND // 2,
+    )
+    line = SubmittedCall(
+        call_id=call.id,
+        submission_id=call.id,
+        run_id=call.run_id,
+        arm=row.arm,
+        fingerprint=row.fingerprint or "",
+    )
+    return Submitted(submission, line)
 
 
 async def _judge(completion: Completion, sent: Sent) -> Verdict:
@@ -109,7 +152,8 @@ def _fill_in(call: Call, sent: Sent, completion: Completion, verdict: Verdict) -
     call.finish_reason = completion.finish_reason and redact.word(completion.finish_reason)
     call.input_tokens, call.cached_tokens = usage.input_tokens, usage.cached_tokens
     call.output_tokens, call.reasoning_tokens = usage.output_tokens, usage.reasoning_tokens
-    call.cost = call_cost(arm, completion, verdict)
+    call.cost = call_cost(arm, completion, verdict, call.economy)
+    call.cache_saving, call.economy_saving = call_savings(arm, completion, call.cost, call.economy)
     call.request_id = completion.request_id and redact.word(completion.request_id)
     call.blocks = jsontext.dumps(blocks)
     if call.outcome is Outcome.OK:

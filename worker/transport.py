@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, suppress
 from email.utils import parsedate_to_datetime
 
-import aiohttp
 import httpx
 from httpx_aiohttp import HttpxAiohttpClient
 from pydantic_core import to_json
@@ -20,6 +19,7 @@ from fullstop.rules.prompts import Prompt
 
 from . import wires
 from .completion import Completion
+from .connections import note_failure
 from .google_tokens import GoogleTokens
 from .response import read_bytes, read_events
 from .wires.streams import Events
@@ -30,7 +30,7 @@ _TIMEOUT = {"timeout": httpx.Timeout(None, connect=10).as_dict()}
 _LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=2)
 _HEADERS = {"content-type": "application/json", "accept-encoding": "identity", "user-agent": "fullstop"}
 _ID_HEADERS = (
-    *("x-request-id", "request-id", "x-generation-id"),
+    *("x-generation-id", "x-request-id", "request-id"),
     *("mistral-correlation-id", "x-ds-trace-id", "apim-request-id"),
 )
 _PIECE = 128 * 2**10
@@ -48,9 +48,9 @@ class Transport:
         self.client = HttpxAiohttpClient(limits=_LIMITS)
         self.google = GoogleTokens()
 
-    async def prepare(self, arm: ArmPlan, prompt: Prompt, cap: int | None, memory: Hold) -> "Exchange":
-        """Build the request. Whatever is wrong with it is raised here, before its usage row is opened."""
-        path, body, headers = wires.request(arm, prompt, cap)
+    async def prepare(self, arm: ArmPlan, prompt: Prompt, request: wires.Request, memory: Hold) -> "Exchange":
+        """Whatever is wrong with the request is raised here, before its usage row is opened."""
+        path, body, headers = request
         content = to_json(body)
         memory.resize(max(memory.size, len(content)))
         await self.google.token(arm)
@@ -123,15 +123,7 @@ class Exchange:
             async with aclosing(await self._transport.client.send(request, stream=True)) as response:
                 await self._collect(response, untimed)
         except Exception as error:
-            # httpx.ConnectError is also raised when the server read the whole request and hung up.
-            cause, host = error.__cause__ or error, self._url.netloc.decode()
-            if not self.started or isinstance(
-                cause, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError
-            ):
-                why = getattr(cause, "strerror", None) or type(cause).__name__
-                completion.break_off("unsent", f"no connection to {host} ({why})")
-            else:
-                completion.break_off("lost", f"the connection to {host} broke ({type(cause).__name__})")
+            note_failure(completion, error, self._url, self.started)
 
     async def _collect(self, response: httpx.Response, untimed: Untimed) -> None:
         completion, headers = self.completion, dict(response.headers.multi_items())

@@ -14,8 +14,8 @@ def to_units(amount: Decimal | float) -> int:
 def usd(amount: int | None) -> str | None:
     if not amount:
         return None if amount is None else "0"
-    whole, fraction = divmod(amount, UNITS_PER_USD)
-    return f"{whole}.{fraction:010d}".rstrip("0").rstrip(".")
+    whole, fraction = divmod(abs(amount), UNITS_PER_USD)
+    return f"{'-' if amount < 0 else ''}{whole}.{fraction:010d}".rstrip("0").rstrip(".")
 
 
 def total_usd(known: int, unpriced_calls: int) -> str | None:

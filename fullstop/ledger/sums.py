@@ -21,6 +21,8 @@ class Sums:
     wasted_cost: int = 0
     unpriced_calls: int = 0
     latency_ms: int = 0
+    cache_saving: int = 0
+    economy_saving: int = 0
 
 
 MEASURES = tuple(field.name for field in fields(Sums))

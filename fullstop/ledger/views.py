@@ -35,6 +35,8 @@ def call(row: Call) -> Json:
         "output_tokens": row.output_tokens,
         "reasoning_tokens": row.reasoning_tokens,
         "cost_usd": usd(row.cost),
+        "economy": row.economy,
+        **_savings(row),
         "latency_ms": row.latency_ms,
         "request_id": row.request_id,
         "created_at": clock.rfc3339(row.created_at),
@@ -55,7 +57,12 @@ def sums(found: Sums) -> Json:
         # Calls with no known cost may or may not be waste, so this follows the cost's own null.
         "wasted_cost_usd": cost and usd(found.wasted_cost),
         "unpriced_calls": found.unpriced_calls,
+        **_savings(found),
     }
+
+
+def _savings(found: Call | Sums) -> Json:
+    return {"cache_saving_usd": usd(found.cache_saving), "economy_saving_usd": usd(found.economy_saving)}
 
 
 def rollup_items(by: list[str], items: Iterable[tuple[Group, Sums]]) -> Iterator[Json]:

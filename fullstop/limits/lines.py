@@ -18,6 +18,7 @@ class LineKind(StrEnum):
     LABEL = "label"  # The budget of one label's value.
     EARLIER_RUN = "earlier_run"  # Each run waits for the live run of its own rule and key.
     RETRY = "retry"  # Each run's own time.
+    ECONOMY = "economy"  # A model's next submission. Workers take these runs themselves, with no job.
 
 
 def of_provider(name: str) -> str:
@@ -36,6 +37,16 @@ def of_label(scope: str) -> str:
     return f"{LineKind.LABEL}:{scope}"
 
 
+def of_economy(model: str, endpoint: str) -> str:
+    return f"{LineKind.ECONOMY}:{model} {endpoint}"
+
+
+def model_of(economy_line: str) -> str:
+    return parse(economy_line)[1].partition(" ")[0]
+
+
+# The line of runs whose call is in a submission. Every other line of economy sorts between these two.
+SUBMITTED, AFTER_ECONOMY = f"{LineKind.ECONOMY}:", f"{LineKind.ECONOMY};"
 RETRIES = f"{LineKind.RETRY}:"
 NEXT_RUNS = f"{LineKind.EARLIER_RUN}:"
 

@@ -7,7 +7,7 @@ The work depends on the number of lines, not on their length.
 from collections import defaultdict
 from dataclasses import dataclass
 
-from sqlalchemy import BigInteger, bindparam, exists, func
+from sqlalchemy import BigInteger, bindparam, exists, func, or_
 from sqlmodel import col, select
 
 from fullstop.common import clock
@@ -26,7 +26,11 @@ from fullstop.store.unit_of_work import UnitOfWork
 _AT_ONCE = 500
 _MOST_LINES = 10_000
 _UNRELEASED = ~col(Waits.released)
-ANY_WAITING = exists().where(_UNRELEASED)
+# Runs in economy wait for hours, and are not let go from here.
+ANY_WAITING = or_(
+    exists().where(_UNRELEASED, col(Waits.line) < lines.SUBMITTED),
+    exists().where(_UNRELEASED, col(Waits.line) > lines.AFTER_ECONOMY),
+)
 _LINES = distinct_values(Waits.line, _UNRELEASED)
 _RELEASED = (
     select(Waits.line, func.count(), func.sum(Waits.need).cast(BigInteger))
@@ -60,6 +64,7 @@ class Released:
 def release(tx: Tx, settings: Settings) -> Released:
     tx.serialize("release")
     waiting = tx.column(_LINES, after="", limit=_MOST_LINES)
+    waiting = [line for line in waiting if lines.parse(line)[0] != LineKind.ECONOMY]
     if not waiting:
         return Released([], any_waiting=False)
     work = UnitOfWork(tx)

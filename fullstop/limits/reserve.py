@@ -16,7 +16,7 @@ from fullstop.store.sql import among
 from fullstop.store.tables.ledger import Call, Outcome
 from fullstop.store.tables.limits import ArmState, RateLimit
 from fullstop.store.tables.rules import RuleLimits, Rules
-from fullstop.store.tables.runs import CapPlace, Run, RunKind, Runs, RunStatus, Wait, WaitReason
+from fullstop.store.tables.runs import LIVE, CapPlace, Run, RunKind, Runs, Wait, WaitReason
 from fullstop.store.tx import Tx
 from fullstop.store.unit_of_work import UnitOfWork
 
@@ -78,7 +78,8 @@ Answer = Granted | Skipped | Refused | Waiting | Lost
 
 
 def is_claimed_by(run: Run, claim: str) -> bool:
-    return run.status is RunStatus.RUNNING and run.claim == claim
+    """A queued run has a claim only in economy, where it is moved on without a job."""
+    return run.status in LIVE and run.claim == claim
 
 
 def reserve_calls(tx: Tx, reservations: list[Reservation], settings: Settings) -> list[Answer]:
@@ -151,18 +152,37 @@ class _Opening:
 
     def answer(self, reservation: Reservation) -> Answer:
         run, arm = self.runs[reservation.call.run_id], self.arms[reservation.arm_id]
-        if not is_claimed_by(run, reservation.claim):
+        # Opening a line makes its call's id the claim, which is what a replay finds.
+        if not (is_claimed_by(run, reservation.claim) or is_claimed_by(run, reservation.call.id)):
             return Lost()
         if stored := self.opened.get(reservation.call.id):
             reservation.call.day = stored.day
             return Granted(self.now, arm, may_free_others=True)
+        if reservation.call.economy:
+            return self._answer_line(run, reservation, arm)
         if turned_away := self._refusal(run, reservation) or self._unavailable(run, reservation, arm):
             return turned_away
         if wait := self._wait(run, reservation, arm):
-            self.work.put_in_line(run, wait)
-            self.occupied.add(wait.line)
-            return Waiting()
+            return self._put_in_line(run, wait)
         return self._grant(run, reservation, arm)
+
+    def _answer_line(self, run: Run, reservation: Reservation, arm: ArmState) -> Answer:
+        """Caps and budgets hold for a line of a submission. The pace of ordinary calls does not."""
+        call = reservation.call
+        if refused := self._refusal(run, reservation):
+            return refused
+        if wait := self._budget_wait(run, reservation):
+            return self._put_in_line(run, wait)
+        self._open(run, call)
+        message = f"Its call is in a submission to {call.provider}/{call.model}, which can take a day."
+        wait = Wait(run_id=run.id, line=lines.SUBMITTED, reason=WaitReason.ECONOMY, message=message)
+        self.work.leave_for_collector(run, call.id, wait)
+        return Granted(self.now, arm, may_free_others=False)
+
+    def _put_in_line(self, run: Run, wait: Wait) -> Waiting:
+        self.work.put_in_line(run, wait)
+        self.occupied.add(wait.line)
+        return Waiting()
 
     def _refusal(self, run: Run, reservation: Reservation) -> Refused | None:
         rule, call = self.rules[run.rule_id], reservation.call
@@ -187,42 +207,50 @@ class _Opening:
         # A probe is meant to find out how an arm does, so it goes through.
         return arm.down and run.kind is RunKind.GENERATE and not outages.is_trial_due(arm, self.now)
 
-    def _wait(self, run: Run, reservation: Reservation, arm: ArmState) -> Wait | None:
-        def must_wait(line: str, has_room: bool) -> bool:
-            # A run that a line has let go is ahead of those still in it. A newcomer is behind them.
-            return not has_room or (line in self.occupied and not run.in_line)
+    def _must_wait(self, run: Run, line: str, has_room: bool) -> bool:
+        # A run that a line has let go is ahead of those still in it. A newcomer is behind them.
+        return not has_room or (line in self.occupied and not run.in_line)
 
+    def _wait(self, run: Run, reservation: Reservation, arm: ArmState) -> Wait | None:
         line, provider = _arms_line(reservation), reservation.provider
         if self._is_shut_out(run, arm):
             return Wait(
                 run_id=run.id, line=line, reason=WaitReason.PROVIDER_DOWN, message=outages.message(arm)
             )
         has_room = rate_limits.arm_room(arm, self.now) > 0
-        if not has_room or (not arm.down and must_wait(line, has_room)):
+        if not has_room or (not arm.down and self._must_wait(run, line, has_room)):
             return Wait(
                 run_id=run.id, line=line, reason=WaitReason.RATE_LIMIT, message=rate_limits.arm_message(arm)
             )
-        for budget in self.budgets[reservation.call.id]:
-            line, need = budget.line, reservation.call.reserved
-            if must_wait(line, need <= budget.room(self.work.counters[budget.counter_id])):
-                message = budget.waiting_message()
-                return Wait(run_id=run.id, line=line, reason=WaitReason.BUDGET, message=message, need=need)
+        if wait := self._budget_wait(run, reservation):
+            return wait
         if use := self.providers.get(provider.name):
             line = lines.of_provider(provider.name)
-            if must_wait(line, rate_limits.provider_room(provider, use, self.now) > 0):
+            if self._must_wait(run, line, rate_limits.provider_room(provider, use, self.now) > 0):
                 message = rate_limits.provider_message(provider)
                 return Wait(run_id=run.id, line=line, reason=WaitReason.RATE_LIMIT, message=message)
         return None
 
-    def _grant(self, run: Run, reservation: Reservation, arm: ArmState) -> Granted:
-        call, use = reservation.call, self.providers.get(reservation.provider.name)
+    def _budget_wait(self, run: Run, reservation: Reservation) -> Wait | None:
+        for budget in self.budgets[reservation.call.id]:
+            line, need = budget.line, reservation.call.reserved
+            if self._must_wait(run, line, need <= budget.room(self.work.counters[budget.counter_id])):
+                message = budget.waiting_message()
+                return Wait(run_id=run.id, line=line, reason=WaitReason.BUDGET, message=message, need=need)
+        return None
+
+    def _open(self, run: Run, call: Call) -> None:
         self.work.leave_line(run)
         if daily_cap.needs_a_place(run):
             run.cap_place, run.day = CapPlace.TAKEN, call.day
             self.work.save(run)
+        self.work.open_call(call)
+
+    def _grant(self, run: Run, reservation: Reservation, arm: ArmState) -> Granted:
+        call, use = reservation.call, self.providers.get(reservation.provider.name)
+        self._open(run, call)
         if arm.down:
             outages.take_trial(arm, self.now, self.settings.outage_seconds)
-        self.work.open_call(call)
         start_at = rate_limits.take_start(reservation.provider, use, arm, self.now)
         return Granted(start_at, arm, may_free_others=bool(use or self.budgets[call.id] or arm.down))
 

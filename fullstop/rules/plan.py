@@ -194,10 +194,11 @@ class Plan:
         """Raises a 422 Problem that names the field."""
         written = rule.document()
         self.rule_id = rule_id
-        versioned = (*_VERSIONED, "history") if rule.history else _VERSIONED
+        versioned = (*_VERSIONED, *(name for name in ("history", "economy") if written.get(name)))
         self.source = jsontext.dumps({name: written[name] for name in versioned if name in written})
         self.version = jsontext.digest([rule_id, self.source])[:20]
         self.defaults = rule.inputs
+        self.economy = rule.economy
         self.webhook = rule.webhook
         self.history = rule.history
         try:

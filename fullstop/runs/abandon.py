@@ -5,12 +5,14 @@ from collections.abc import Collection
 from sqlalchemy import select
 from sqlmodel import col
 
+from fullstop.common import clock
 from fullstop.errors import GenerationError, RunCancelledError, RunInterruptedError
 from fullstop.queues import Job
 from fullstop.store.rows import columns_of
 from fullstop.store.sql import among
 from fullstop.store.tables.ledger import Call, Calls, Outcome
 from fullstop.store.tables.runs import LIVE, Run, RunStatus
+from fullstop.store.tables.submissions import Submission, Submissions, SubmittedCall
 from fullstop.store.tx import Tx
 from fullstop.store.unit_of_work import UnitOfWork
 
@@ -29,7 +31,17 @@ def cancel(tx: Tx, ids: list[str]) -> int:
     for run in live:
         _end(work, run, calls.get(run.id), RunStatus.CANCELLED, RunCancelledError("The run was cancelled."))
     work.close()
+    _look_again(tx, calls.values())
     return len(live)
+
+
+def _look_again(tx: Tx, cancelled: Collection[Call]) -> None:
+    """A worker cancels a submission at its provider once no run waits for it."""
+    lines = tx.fetch(SubmittedCall, (call.id for call in cancelled)).values()
+    submissions = tx.fetch(Submission, {line.submission_id for line in lines}, lock=True).values()
+    for submission in submissions:
+        submission.due_at = clock.now()
+    tx.update(submissions, Submissions.due_at)
 
 
 def take_back(work: UnitOfWork, runs: Collection[Run]) -> tuple[list[Job], list[str]]:

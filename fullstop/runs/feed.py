@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from sqlalchemy import Select, bindparam, exists, func, literal_column, select
+from sqlalchemy import Select, bindparam, exists, false, func, literal_column, select
 from sqlmodel import col
 
 from fullstop.common import clock
 from fullstop.limits import lines
 from fullstop.providers.presets import Provider
 from fullstop.queues import Job
-from fullstop.runs import leases
+from fullstop.runs import leases, proof
 from fullstop.runtime import Runtime
 from fullstop.store.rows import columns_of
 from fullstop.store.sql import LIMIT
@@ -35,7 +35,7 @@ _RELEASED = (
         col(Markers.batch_id), func.count(), func.count().filter(col(Markers.state) != MarkerState.WAITING)
     )
     .where(col(Markers.batch_id).is_not(None), col(Markers.state) != MarkerState.HELD)
-    .where(~_WAITS_FOR_ITS_LABEL)
+    .where(col(Markers.in_economy) == false(), ~_WAITS_FOR_ITS_LABEL)
     .group_by(col(Markers.batch_id))
 )
 UNLOCKED_MARKERS = select(*columns_of(Marker)).with_for_update(skip_locked=True)
@@ -71,7 +71,7 @@ def feed(tx: Tx, providers: Mapping[str, Provider]) -> list[Job]:
         if name in providers and (limit := providers[name].max_concurrency):
             share = min(share, 2 * limit)
         room = min(
-            min(batch.width, max(share // sharing[name], 1)) - released[batch.id],
+            min(proof.width(batch), max(share // sharing[name], 1)) - released[batch.id],
             share - at_provider[name],
             max(window - in_workers - len(jobs), 0 if at_provider[name] else 1),
         )

@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 
 from fullstop.errors import GenerationError
-from fullstop.limits import arms
+from fullstop.limits import arms, lines
 from fullstop.limits.arms import ArmReport
+from fullstop.limits.lines import LineKind
 from fullstop.limits.reserve import is_claimed_by
 from fullstop.queues import Job
 from fullstop.store.tables.ledger import Call
 from fullstop.store.tables.rules import Reasoner
-from fullstop.store.tables.runs import LIVE, Run, RunStatus, Step, StepState, Wait
+from fullstop.store.tables.runs import Run, RunStatus, Step, StepState, Wait
+from fullstop.store.tables.submissions import Submission, SubmittedCall
 from fullstop.store.tx import Tx
 from fullstop.store.unit_of_work import UnitOfWork
 
@@ -22,6 +24,16 @@ class End:
 @dataclass(slots=True)
 class HandBack:
     """Leave the run for the next worker."""
+
+    # A submission's runs come back all at once, so those of a batch go through its window again.
+    to_batch: bool = False
+
+
+@dataclass(slots=True)
+class InBackground:
+    """The provider keeps the answer, and any worker collects it."""
+
+    call_id: str
 
 
 @dataclass(slots=True)
@@ -36,7 +48,15 @@ class Gone:
     """The run is no longer this worker's, so there is nothing to decide."""
 
 
-Leaving = End | HandBack | PauseBatch | Wait | Gone
+Leaving = End | HandBack | InBackground | PauseBatch | Wait | Gone
+
+
+@dataclass(slots=True)
+class Submitted:
+    """A call that the provider will be asked about later."""
+
+    submission: Submission
+    line: SubmittedCall
 
 
 @dataclass(slots=True)
@@ -47,6 +67,8 @@ class Progress:
     reasoner: str | None = None  # A model that has just shown that it reasons.
     step: Step | None = None
     leaving: Leaving | None = None  # None if the job goes on.
+    submitted: Submitted | None = None
+    collected: bool = False  # True if `call` was a line of a submission, and is one no longer.
 
 
 @dataclass(slots=True)
@@ -64,22 +86,31 @@ def record(tx: Tx, entries: list[Entry], outage_seconds: float) -> list[Job | No
     calls = tx.fetch(Call, filter(None, (_call_id(entry.progress) for entry in entries)))
     jobs: list[Job | None] = []
     reports: list[ArmReport] = []
+    submitted: list[Submitted] = []
     for entry in entries:
         run, progress = runs[entry.run_id], entry.progress
         stored = calls.get(_call_id(progress) or "")
         if stored and not stored.settled:
             _settle(work, run, stored, entry)
             reports += [progress.arm_report] if progress.arm_report else []
+            submitted += [progress.submitted] if progress.submitted else []
         jobs.append(_move_on(work, run, entry) if is_claimed_by(run, entry.claim) else None)
     reasoners = sorted({entry.progress.reasoner for entry in entries if entry.progress.reasoner})
     tx.insert_new(Reasoner(model=model) for model in reasoners)
     if reports:
         arms.learn(tx, reports, work.now, outage_seconds)
     work.close()
+    tx.insert_new(each.submission for each in submitted)
+    tx.insert_new(each.line for each in submitted)
+    tx.delete(
+        SubmittedCall, (e.progress.call.id for e in entries if e.progress.call and e.progress.collected)
+    )
     return jobs
 
 
 def _call_id(progress: Progress) -> str | None:
+    if progress.submitted:
+        return progress.submitted.line.call_id
     return progress.call.id if progress.call else progress.unsent_call_id
 
 
@@ -87,12 +118,17 @@ def _settle(work: UnitOfWork, run: Run, stored: Call, entry: Entry) -> None:
     """A worker that has lost its run still does this."""
     call, step = entry.progress.call, entry.progress.step
     if call is None:
-        return work.withdraw_call(run, stored)
+        return None if entry.progress.submitted else work.withdraw_call(run, stored)
     if run.pruned:
         call.message, call.rejected_text = call.message and "", None
     work.settle_call(run, stored, call)
     # A late answer is stored, so that a resume gets it free.
-    if run.status not in LIVE and not run.pruned and step and step.state is StepState.SUCCEEDED:
+    if (
+        run.status in (RunStatus.FAILED, RunStatus.CANCELLED)
+        and not run.pruned
+        and step
+        and step.state is StepState.SUCCEEDED
+    ):
         _save_step(work, run, step, entry.size)
 
 
@@ -103,6 +139,8 @@ def _save_step(work: UnitOfWork, run: Run, step: Step, size: int) -> None:
 
 
 def _move_on(work: UnitOfWork, run: Run, entry: Entry) -> Job | None:
+    if run.status is RunStatus.QUEUED:
+        work.leave_line(run)  # It was waiting for a submission.
     if step := entry.progress.step:
         _save_step(work, run, step, entry.size)
     match entry.progress.leaving:
@@ -110,11 +148,19 @@ def _move_on(work: UnitOfWork, run: Run, entry: Entry) -> Job | None:
             work.end_run(run, RunStatus.SUCCEEDED, None)
         case End(error) if error:
             work.end_run(run, RunStatus.FAILED, error.error)
+        case Wait() as wait if lines.parse(wait.line)[0] == LineKind.ECONOMY:
+            work.leave_for_collector(run, entry.claim, wait)
+            if run.batch_id:
+                work.batches.widen(run.batch_id)
         case Wait() as wait:
             work.put_in_line(run, wait)
         case PauseBatch(reason) if run.batch_id:
             work.hold(run)
             work.batches.pause(run.batch_id, reason)
+        case InBackground(call_id):
+            work.leave_for_collector(run, call_id, None)
+        case HandBack(to_batch=True) if run.batch_id:
+            work.hold(run)
         case HandBack():
             work.requeue(run)
             return Job.of(run, work.now)

@@ -21,6 +21,9 @@ class _Change:
     cost: int = 0
     unpriced_calls: int = 0
     ends: list[Error | None] = field(default_factory=list)
+    # The ends of runs that made a call or failed. One that only kept its answers proves nothing.
+    trials: list[Error | None] = field(default_factory=list)
+    widened: int = 0
     pause_reason: str | None = None
 
 
@@ -42,6 +45,12 @@ class BatchChanges:
         blameless = error is not None and error["code"] in (RunInterruptedError.code, BudgetError.code)
         if run.batch_id and run.status is not RunStatus.CANCELLED and not blameless:
             self._changes[run.batch_id].ends.append(error)
+            if error or run.billed_calls:
+                self._changes[run.batch_id].trials.append(error)
+
+    def widen(self, batch_id: str) -> None:
+        """For a run that waits for a submission, whose success would come too late to do it."""
+        self._changes[batch_id].widened += 1
 
     def pause(self, batch_id: str, reason: str) -> None:
         self._changes[batch_id].pause_reason = reason
@@ -55,7 +64,16 @@ class BatchChanges:
 
 
 def _matters(change: _Change) -> bool:
-    return any((*change.runs.values(), change.cost, change.unpriced_calls, change.ends, change.pause_reason))
+    return any(
+        (
+            *change.runs.values(),
+            change.cost,
+            change.unpriced_calls,
+            change.ends,
+            change.widened,
+            change.pause_reason,
+        )
+    )
 
 
 def _apply(batch: Batch, change: _Change) -> None:
@@ -66,6 +84,9 @@ def _apply(batch: Batch, change: _Change) -> None:
     batch.cancelled += change.runs[RunStatus.CANCELLED]
     batch.cost += change.cost
     batch.unpriced_calls += change.unpriced_calls
+    batch.width += change.widened
+    for error in change.trials:
+        _judge_proof(batch, error)
     for error in change.ends:
         _judge(batch, error)
     if change.pause_reason:
@@ -85,6 +106,23 @@ def _judge(batch: Batch, error: Error | None) -> None:
         _pause(batch, f"{failed} of its last {judged} runs failed, {latest}")
 
 
+def proof_needs(batch: Batch) -> int:
+    """How many more runs must succeed before any goes in a submission. Half of those allowed must."""
+    return (batch.proof_runs + 1) // 2 - batch.proof.count("+")
+
+
+def _judge_proof(batch: Batch, error: Error | None) -> None:
+    if proof_needs(batch) <= 0:
+        return
+    batch.proof += "-" if error else "+"
+    if error and proof_needs(batch) > batch.proof_runs - len(batch.proof):
+        tally = f"{batch.proof.count('-')} of its first {len(batch.proof)} runs failed"
+        _pause(
+            batch,
+            f"{tally}, so nothing more is submitted. The latest was {error['code']}: {error['message']}",
+        )
+
+
 def _pause(batch: Batch, reason: str) -> None:
     if not batch.paused:
         batch.paused, batch.pause_reason = True, reason
@@ -92,3 +130,4 @@ def _pause(batch: Batch, reason: str) -> None:
 
 def release(batch: Batch) -> None:
     batch.paused, batch.pause_reason, batch.recent, batch.width = False, "", "", FIRST_WIDTH
+    batch.proof = ""

@@ -63,6 +63,8 @@ def _measures(call: Call) -> list[int]:
         0 if call.outcome == Outcome.OK else cost,
         int(call.cost is None),
         call.latency_ms or 0,
+        call.cache_saving,
+        call.economy_saving,
     ]
 
 

@@ -35,6 +35,7 @@ _RUN_CHANGES = (
 _CALL_RESULTS = (
     *(Calls.outcome, Calls.model, Calls.finish_reason, Calls.cost, Calls.latency_ms, Calls.request_id),
     *(Calls.input_tokens, Calls.cached_tokens, Calls.output_tokens, Calls.reasoning_tokens),
+    *(Calls.cache_saving, Calls.economy_saving),
     *(Calls.settled, Calls.failed_fast, Calls.blocks, Calls.message, Calls.rejected_text),
 )
 
@@ -101,6 +102,18 @@ class UnitOfWork:
     def put_in_line(self, run: Run, wait: Wait) -> None:
         run.in_line, self._waits[run.id] = True, wait
         self._let_go(run, MarkerState.WAITING)
+
+    def leave_for_collector(self, run: Run, claim: str, wait: Wait | None) -> None:
+        """No worker holds the run, and whoever shows `claim` may move it on.
+
+        In economy it waits in a line. With no `wait` it is still running, since its call is in the background.
+        """
+        run.claim = claim
+        if wait:
+            run.status, run.in_line, self._waits[run.id] = RunStatus.QUEUED, True, wait
+        self.save(run)
+        self._move(run, MarkerState.WAITING, None)
+        self._moved_markers[run.job_id].in_economy = wait is not None
 
     def leave_line(self, run: Run) -> None:
         if run.in_line:

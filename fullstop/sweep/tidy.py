@@ -1,9 +1,10 @@
-"""Removing the rows of long-gone workers, of expired idempotency keys, and of labels' past periods."""
+"""Removing the rows of long-gone workers, of expired idempotency keys, of old prefixes and of labels' past periods."""
 
 from sqlalchemy import Text, bindparam, cast, delete, exists, func, literal, or_
 from sqlmodel import col, select
 
 from fullstop.common import clock
+from fullstop.runs import prefixes
 from fullstop.runs.admit import IDEMPOTENCY_LIFE
 from fullstop.store import label_counters
 from fullstop.store.sql import DATABASE_NOW
@@ -21,6 +22,7 @@ IS_DUE = or_(
     select(func.min(col(IdempotencyKeys.created_at))).scalar_subquery() < _EXPIRED_BEFORE,
     exists().where(_LONG_GONE),
     _PAST_COUNTERS.exists(),
+    prefixes.ANY_OLD,
 )
 _EXPIRED_KEYS = (
     select(IdempotencyKeys.id)
@@ -35,3 +37,4 @@ def tidy(tx: Tx) -> None:
     tx.delete(IdempotencyKey, tx.column(_EXPIRED_KEYS, now=clock.now()))
     past = _PAST_COUNTERS.limit(5000).with_for_update(skip_locked=True)
     tx.delete(Counter, tx.column(past, now=clock.now()))
+    prefixes.forget_old(tx)

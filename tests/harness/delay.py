@@ -29,7 +29,9 @@ class Link:
 
     async def _serve(self, client_reader, client_writer):
         reader, writer = await asyncio.open_connection("127.0.0.1", self._target)
-        await asyncio.gather(self._carry(client_reader, writer, "up"), self._carry(reader, client_writer, "down"))
+        await asyncio.gather(
+            self._carry(client_reader, writer, "up"), self._carry(reader, client_writer, "down")
+        )
 
     async def _carry(self, source, sink, way):
         on_the_way = asyncio.Queue()
@@ -37,7 +39,9 @@ class Link:
         with suppress(ConnectionError):
             while data := await source.read(65536):
                 if self._rate:
-                    self._busy_until[way] = max(self._busy_until[way], time.monotonic()) + len(data) / self._rate
+                    self._busy_until[way] = (
+                        max(self._busy_until[way], time.monotonic()) + len(data) / self._rate
+                    )
                     await asyncio.sleep(self._busy_until[way] - time.monotonic())
                 on_the_way.put_nowait((time.monotonic() + self._delay, data))
         on_the_way.put_nowait(None)

@@ -49,4 +49,6 @@ def waiting(app):
 def endings(app, rule, seconds=120):
     """Wait for the rule's runs to end, and count them by error code."""
     until(lambda: not app.sql(f"SELECT 1 FROM markers WHERE rule_id = '{rule}' LIMIT 1"), seconds, every=0.1)
-    return Counter(run["error"]["code"] if run["error"] else "ok" for run in app.everything("/runs", rule=rule))
+    return Counter(
+        run["error"]["code"] if run["error"] else "ok" for run in app.everything("/runs", rule=rule)
+    )

@@ -5,12 +5,15 @@ import re
 import threading
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
+from decimal import Decimal
 
 from aiohttp import web
 
 from fullstop.demo.provider import SimulatedProvider
 from fullstop.demo.provider.wires import Answer, error_body
 
+# The simulated provider's price for every model.
+PRICE = {"input": 3, "output": 15, "cache_read": "0.3"}
 CREATE = r"POST .*(/batches|:batchGenerateContent)$"
 RESULTS = r"GET .*(/content|/results|:download)$"
 CALL = r"POST .*(/completions|/responses|/messages|/generations|:generateContent)$"
@@ -50,6 +53,13 @@ class Simulator(SimulatedProvider):
         )
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
+    def environment(self):
+        return {
+            "OPENAI_BASE_URL": f"{self.url}/v1",
+            "ANTHROPIC_BASE_URL": self.url,
+            "GEMINI_BASE_URL": self.url,
+        }
+
     def fault(self, pattern, kind, **options):
         self.faults.append(fault := Fault(pattern, kind, **options))
         return fault
@@ -85,3 +95,15 @@ class Simulator(SimulatedProvider):
         if fault.kind in ("lose", "vanish"):
             request.transport.abort()
         return response
+
+
+def rows(count, **inputs):
+    return [{"key": f"row-{n}", "inputs": {"n": f"item {n}"} | inputs} for n in range(count)]
+
+
+def check_books(app, simulator):
+    """The rows and the rollups both equal the provider's bill. Gives the rows, oldest first."""
+    calls = app.everything("/usage/calls")[::-1]
+    assert sum(Decimal(call["cost_usd"] or 0) for call in calls) == simulator.models.bill
+    assert Decimal(app.get("/usage/rollups")["total"]["cost_usd"] or 0) == simulator.models.bill
+    return calls

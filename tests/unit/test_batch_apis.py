@@ -15,7 +15,7 @@ from fullstop.worker.response import read_body
 from fullstop.worker.submissions import BATCH_APIS, openrouter
 from fullstop.worker.submissions.api import ApiError, ProviderApi
 from fullstop.worker.submissions.background import BackgroundCalls
-from fullstop.worker.submissions.file import LineFile
+from fullstop.worker.submissions.line_file import LineFile
 from fullstop.worker.submissions.protocol import Draft, line_id
 from httpx_aiohttp import HttpxAiohttpClient
 

@@ -1,9 +1,8 @@
 """A background call on the responses wire: a submission of one line, whose handle is the response's id."""
 
 from ..wires.reading import Json
+from ..wires.responses import UNFINISHED
 from .protocol import Collectable, Result, Status, needed_id
-
-UNFINISHED = ("queued", "in_progress")
 
 
 class BackgroundCalls(Collectable):

@@ -13,13 +13,15 @@ from ..completion import Completion
 from .reading import Json
 from .streams import Stream
 
+# The path, the body and any headers of the wire's own.
+Request = tuple[str, Json, dict[str, str]]
+
 
 class Wire(Protocol):
     # Rebuilds the plain body from a stream's events, so that both forms are read by the same code.
     Stream: Callable[[Provider], Stream]
 
-    def build(self, arm: ArmPlan, prompt: Prompt, cap: int | None) -> tuple[str, Json, dict[str, str]]:
-        """The path, the body and any headers of the wire's own."""
+    def build(self, arm: ArmPlan, prompt: Prompt, cap: int | None) -> Request: ...
 
     def read(self, body: Json, completion: Completion) -> None:
         """Usage is read first, so that a body found malformed keeps its cost."""
@@ -30,10 +32,19 @@ def named(name: str) -> Wire:
     return cast(Wire, import_module(f".{name}", __name__))
 
 
-def request(arm: ArmPlan, prompt: Prompt, cap: int | None) -> tuple[str, Json, dict[str, str]]:
-    """The path, the body with the arm's `params` in it, and any headers of the wire's own."""
+def request(arm: ArmPlan, prompt: Prompt, cap: int | None) -> Request:
+    """With the arm's `params` in its body."""
     path, body, headers = named(arm.wire).build(arm, prompt, cap)
     return path, merged(body, arm.spec.params), headers
+
+
+def unstreamed(streamed: Request) -> Request:
+    """The same request for an answer that is collected later."""
+    path, body, headers = streamed
+    body = {
+        name: value for name, value in body.items() if name not in ("stream", "stream_options", "background")
+    }
+    return path.replace(":streamGenerateContent?alt=sse", ":generateContent"), body, headers
 
 
 def merged(body: dict[str, Any], params: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from ..completion import Completion
 from . import openai_style, reading, schemas, streams
 from .reading import Json, child, children, needed_text, note_block, text
 
+UNFINISHED = ("queued", "in_progress")
 _TERMINAL = ("response.completed", "response.incomplete", "response.failed")
 
 
@@ -46,7 +47,8 @@ def read(body: Json, completion: Completion) -> None:
         raise reading.Malformed("it has no output")
     status = text(body, "status")
     completion.finish_reason = text(child(body, "incomplete_details"), "reason") or status or None
-    completion.usage_is_final &= status.lower() not in ("queued", "in_progress")
+    if status.lower() in UNFINISHED:
+        completion.usage_is_final, completion.handle = False, reading.word(body, "id")
     texts = []
     for item in children(body, "output"):
         kind = needed_text(item, "type")

@@ -51,6 +51,10 @@ class Call(Row):
     reasoning_tokens: OptionalNumber = None
     cost: OptionalNumber = None
     reserved: Number = 0  # The worst case, which budgets count until the cost is known.
+    economy: bool = False  # True for a line of a provider's batch.
+    # With the cost, these add up to list price. A call that wrote to the cache saved less than nothing.
+    cache_saving: Number = 0
+    economy_saving: Number = 0
     latency_ms: OptionalNumber = None
     request_id: OptionalString = None
     day: String  # The id of the rule's counter for the day of the call.

@@ -54,6 +54,7 @@ class Run(Row):
     status: Annotated[RunStatus, AS_TEXT]
     in_line: bool = False  # True while it has a row in `waits`.
     pruned: bool = False
+    economy: bool = False
     labels: String
     batch_id: OptionalString = None
     resumed_from: OptionalString = None
@@ -61,7 +62,7 @@ class Run(Row):
     webhook: OptionalString = None
     day: String  # The id of the counter that counts this run.
     cap_place: Annotated[CapPlace, AS_TEXT]
-    claim: OptionalString = None  # The token that its worker shows with every write.
+    claim: OptionalString = None  # The token that its worker, or a submission's, shows with every write.
     cost: Number = 0
     unpriced_calls: Number = 0
     billed_calls: Number = 0
@@ -141,7 +142,7 @@ class MarkerState(StrEnum):
     HELD = "held"  # Until its batch has room.
     QUEUED = "queued"
     RUNNING = "running"
-    WAITING = "waiting"  # Until its line lets it go.
+    WAITING = "waiting"  # Until its line lets it go, or its call is collected.
 
 
 class MarkerPlace(Row):
@@ -151,6 +152,7 @@ class MarkerPlace(Row):
     state: Annotated[MarkerState, AS_TEXT]
     worker_id: OptionalString = None
     enqueued_at: Number = 0
+    in_economy: bool = False  # True while it waits for a submission, which takes none of its batch's window.
 
 
 class Marker(MarkerPlace):
@@ -170,6 +172,13 @@ class Markers(Marker, table=True):
         Index("markers_running", "worker_id", **where("state = 'running'")),
         Index("markers_held", "batch_id", "run_id", **where("state = 'held'")),
         Index("markers_released", "batch_id", **where("batch_id IS NOT NULL AND state <> 'held'")),
+        Index(
+            "markers_in_window",
+            "in_economy",
+            "batch_id",
+            "state",
+            **where("batch_id IS NOT NULL AND state <> 'held'"),
+        ),
         one_of("markers", "state", MarkerState),
     )
 
@@ -214,6 +223,8 @@ class Batch(Row):
     unpriced_calls: Number = 0
     width: Number  # How many of its runs may be out at once.
     recent: String = ""  # How its last runs ended: + or -.
+    proof_runs: Number = 0  # In economy, how many runs may go as usual to prove the rule.
+    proof: String = ""  # How those ended: + or -.
     paused: bool = False
     pause_reason: String = ""
 

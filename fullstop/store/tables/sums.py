@@ -24,6 +24,8 @@ class Measures(Row):
     wasted_cost: Number
     unpriced_calls: Number
     latency_ms: Number
+    cache_saving: Number
+    economy_saving: Number
 
 
 class CallSum(Measures):
