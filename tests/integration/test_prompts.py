@@ -42,9 +42,11 @@ def test_the_command_line_takes_inputs_from_files(app, provider, tmp_path):
     (tmp_path / "chat.json").write_text(json.dumps(CHAT), encoding="utf-8-sig")
     model = provider.script(answer("[1]"))
     files = ["--file", f"report={tmp_path}/Q3 report.PDF", "--file", f"chat={tmp_path}/chat.json"]
-    app.cli("probe", app.rule(step(model, **ASKED)), *files, "-i", "n=1", "--yes")
-    assert model.seen[0].body["messages"][1:3] == CHAT
-    assert model.seen[0].prompt[0]["file"]["file_data"] == pdf(1)
+    rule = app.rule(step(model, **ASKED))
+    app.cli("probe", rule, *files, "-i", "n=1", "--yes")
+    app.cli("generate", rule, *files, "-i", "n=1", "--wait")
+    assert [seen.body["messages"][1:3] for seen in model.seen] == [CHAT] * 2
+    assert [seen.prompt[0]["file"]["file_data"] for seen in model.seen] == [pdf(1)] * 2
 
 
 def test_history_holds_this_keys_last_successes_newest_first(app, provider):
