@@ -15,7 +15,7 @@ from urllib.parse import quote
 
 import httpx
 
-from fullstop.client import results
+from fullstop.client import bodies, results
 from fullstop.client.customers import BudgetUse
 from fullstop.common.environment import DEFAULT_URL, key_file, read_environment
 from fullstop.errors import BudgetRefusal, ConfigError, Problem, UnreachableError, WaitTimeoutError
@@ -70,6 +70,10 @@ class _Operations:
         headers = dict(self._headers)
         if method == "POST":
             headers["idempotency-key"] = idempotency_key or uuid.uuid4().hex
+        if if_match is not None:
+            headers["if-match"] = f'"{if_match}"' if if_match.isalnum() else if_match
+        if json is not None:
+            headers["content-type"] = "application/json"
         if wait:
             headers["prefer"] = f"wait={wait:.3f}"
         timeout = {"timeout": httpx.Timeout(self._timeout + wait, connect=5).as_dict()}
@@ -77,7 +81,7 @@ class _Operations:
             method,
             self.url + path,
             params=_query(params or {}),
-            json=json,
+            content=None if json is None else bodies.encode(json),
             headers=headers,
             extensions=timeout,
         )

@@ -1,6 +1,7 @@
 """What the API answers, as types: the client's results and the OpenAPI document's schemas."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal
 from typing import Any, Generic, Literal, TypeVar
@@ -100,6 +101,35 @@ class Run:
             fields = dict(vars(self.error))
             raise GenerationError.of(fields.pop("code"), fields.pop("message"), run_id=self.id, **fields)
         return self
+
+    def output(self, kind: type[T], step: str | None = None) -> T:
+        """A step's output as a Pydantic class or any other type. Without `step`, the run's last output."""
+        from pydantic import TypeAdapter
+
+        if step not in self.outputs:
+            self.raise_for_error()
+            if step is not None or self.status != "succeeded" or not self.outputs:
+                state = "has been pruned" if self.pruned else f"is {self.status}"
+                has = ", ".join(self.outputs) or "none"
+                raise LookupError(f"Run {self.id} {state} and has no such output. Its outputs: {has}.")
+            step = list(self.outputs)[-1]
+        # As JSON, so that a strict class accepts a date or a tuple in the only form that JSON has for it.
+        return TypeAdapter(kind).validate_json(json.dumps(self.outputs[step]))
+
+
+@dataclass
+class ErrorCode:
+    code: str
+
+
+@dataclass
+class PublicRun:
+    """What a run's `status_url` shows."""
+
+    id: str
+    status: RunStatus
+    outputs: dict[str, Any]
+    error: ErrorCode | None
 
 
 @dataclass
