@@ -7,12 +7,14 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from fullstop.access.keyring import Keyring
 from fullstop.errors import Problem, invalid_fields
 from fullstop.runs.service import RunService
 
 from . import dashboard, openapi
-from .auth import RequireKey
-from .routes import batches, budgets, links, operations, rules, runs, usage
+from .auth import RequireAccess
+from .dashboard import session
+from .routes import batches, budgets, keys, links, operations, rules, runs, usage
 from .state import api_key
 from .web import problem_response
 
@@ -29,11 +31,18 @@ def create_app(service: RunService) -> FastAPI:
         redirect_slashes=False,
     )
     app.state.runs = service
+    app.state.keys = Keyring(service.database, api_key(service.runtime))
     # Routes are tried in order, so the busiest come first.
-    for module in (runs, rules, batches, usage, budgets, operations, links):
+    for module in (runs, links, rules, batches, usage, budgets, keys, operations):
         app.include_router(module.router)
     dashboard.mount(app)
-    app.add_middleware(RequireKey, key=api_key(service.runtime))
+    app.add_middleware(
+        RequireAccess,
+        keyring=app.state.keys,
+        is_dashboard=dashboard.owns,
+        session_of=session.access_of,
+        refuse=_on_error,
+    )
     for kind in (Problem, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
     app.openapi = partial(openapi.document, app)  # type: ignore[method-assign]
@@ -53,5 +62,8 @@ async def _on_error(request: Request, error: Exception) -> Response:
         case _:
             problem = Problem(500, "internal", "Fullstop failed. See the API's log.")
     if dashboard.owns(request.url.path):
-        return dashboard.problem_page(request, problem)
+        is_signed_out = problem.status == 401
+        return session.to_sign_in(request) if is_signed_out else dashboard.problem_page(request, problem)
+    if problem.status == 401:
+        headers = {"www-authenticate": "Bearer"}
     return problem_response(problem, headers)

@@ -7,16 +7,19 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel, TypeAdapter
 from pydantic.json_schema import models_json_schema
 
+from fullstop.access.keys import NewKey
 from fullstop.client.results import ProblemDocument
 from fullstop.limits.label_budgets import Budget
 from fullstop.rules.schema import Generate, GenerateBatch, Probe, Rule
 
-from .auth import OPEN_PATHS, OPEN_PREFIXES
+from . import scopes
 
 _REF = "#/components/schemas/{model}"
 _PARAMETERS = {
     "Prefer": ("header", "`wait=N` holds the answer until the run ends or N seconds (at most 60) pass."),
     "Idempotency-Key": ("header", "A repeat within 24 hours gets the run that the first request got."),
+    "If-Match": ("header", "A rule's `etag`. The answer is 412 if the rule has changed since."),
+    "If-None-Match": ("header", "With `*`, the answer is 412 if the rule exists."),
     "key": ("query", "The run's key, if it has one."),
 }
 
@@ -43,7 +46,7 @@ def document(app: FastAPI) -> dict[str, Any]:
     if app.openapi_schema is None:
         found = get_openapi(title=app.title, version=app.version, summary=app.summary, routes=app.routes)
         _, bodies = models_json_schema(
-            [(model, "validation") for model in (Rule, Budget, Generate, GenerateBatch, Probe)],
+            [(model, "validation") for model in (Rule, NewKey, Budget, Generate, GenerateBatch, Probe)],
             ref_template=_REF,
         )
         schemas = found["components"]["schemas"]
@@ -58,11 +61,10 @@ def document(app: FastAPI) -> dict[str, Any]:
         found["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         problem = {"application/problem+json": {"schema": {"$ref": _REF.format(model="ProblemDocument")}}}
         for path, operations in found["paths"].items():
-            for operation in operations.values():
+            for method, operation in operations.items():
                 operation["responses"].pop("422", None)
                 operation["responses"]["default"] = {"description": "A problem document.", "content": problem}
-                operation["security"] = (
-                    [] if path in OPEN_PATHS or path.startswith(OPEN_PREFIXES) else [{"key": []}]
-                )
+                needed = scopes.needed(method.upper(), path)
+                operation["security"] = [{"key": [needed.value]}] if needed else []
         app.openapi_schema = found
     return app.openapi_schema

@@ -33,9 +33,10 @@ async def listening(runtime: Runtime, host: str, port: int) -> AsyncIterator[str
         ) from None
     port = listener.getsockname()[1]
     service = RunService(runtime)
+    app = create_app(service)
     # No access log: URLs carry signed tokens. Connections outlast the idle time of common load balancers.
     config = uvicorn.Config(
-        create_app(service),
+        app,
         log_config=None,
         access_log=False,
         lifespan="off",
@@ -46,7 +47,7 @@ async def listening(runtime: Runtime, host: str, port: int) -> AsyncIterator[str
     )
     server = _Server(config)
     serving = asyncio.create_task(server.serve([listener]))
-    async with service.waiters.running():
+    async with service.waiters.running(), app.state.keys.running():
         try:
             while not server.started and not serving.done():
                 await asyncio.sleep(0.005)

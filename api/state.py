@@ -4,6 +4,7 @@ from typing import Any
 
 from fastapi import Request
 
+from fullstop.access.keyring import Keyring
 from fullstop.runs import views
 from fullstop.runs.reading import RunRecord
 from fullstop.runs.service import RunService
@@ -17,6 +18,11 @@ def runs_of(request: Request) -> RunService:
 
 def runtime_of(request: Request) -> Runtime:
     return runs_of(request).runtime
+
+
+def keys_of(request: Request) -> Keyring:
+    keyring: Keyring = request.app.state.keys
+    return keyring
 
 
 def api_key(runtime: Runtime) -> str:

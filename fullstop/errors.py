@@ -48,8 +48,9 @@ class Problem(FullstopError):
 
 
 _STATUSES = {
-    404: ("unknown_rule", "unknown_run", "unknown_batch", "unknown_budget"),
+    404: ("unknown_key", "unknown_rule", "unknown_run", "unknown_batch", "unknown_budget"),
     409: ("already_generating", "daily_cap", "daily_budget", "budget", "not_resumable", "other_rule"),
+    412: ("rule_changed", "rule_deleted", "rule_exists"),
     422: ("idempotency_key_reused",),
     429: ("queue_full",),
     503: ("bucket_unavailable",),

@@ -1,13 +1,18 @@
 """What a run's signed links lead to. They need no key."""
 
+import json
+
 from fastapi import APIRouter, Request, Response
 
+from fullstop.client import results
 from fullstop.common import jsontext, signing
 from fullstop.errors import Problem
 from fullstop.runs import inputs, outputs, views
 from fullstop.store.blobs import MissingBlob
 
-from ..state import runs_of, runtime_of
+from .. import web
+from ..openapi import takes
+from ..state import run_view, runs_of, runtime_of
 
 router = APIRouter(tags=["links"])
 # An SVG from a model is a picture, never a page that runs scripts on this origin.
@@ -16,6 +21,8 @@ _HEADERS = {
     "x-content-type-options": "nosniff",
     "cache-control": "private, max-age=3600",
 }
+# The signature is the only credential, so a page on any site may ask.
+_ANY_ORIGIN = {"access-control-allow-origin": "*", "cache-control": "no-store"}
 
 
 def _check_signature(request: Request, subject: str, token: str) -> None:
@@ -23,6 +30,30 @@ def _check_signature(request: Request, subject: str, token: str) -> None:
         raise Problem(
             403, "bad_signature", "This link is wrong or has expired. Read the run again for a new one."
         )
+
+
+@router.get("/status/{run_id}", response_model=results.PublicRun, openapi_extra=takes(None, "Prefer"))
+async def get_status_url(run_id: str, request: Request, token: str = "") -> Response:
+    """A run's `status_url`, for a browser: no inputs, labels, cost or error message."""
+    runs = runs_of(request)
+    try:
+        _check_signature(request, views.status_subject(run_id), token)
+        record = await runs.until_ended(await runs.get(run_id), web.wait_seconds(request))
+        shown = await run_view(request, record)
+        error = record.run.error and {"code": json.loads(record.run.error)["code"]}
+        response = web.answer({name: shown[name] for name in ("id", "status", "outputs")} | {"error": error})
+    except Problem as problem:
+        # Without the header, a page could not tell an expired link from a dropped connection.
+        response = web.problem_response(problem)
+    response.headers.update(_ANY_ORIGIN)
+    return response
+
+
+@router.options("/status/{run_id}", include_in_schema=False)
+async def allow_prefer(run_id: str) -> Response:
+    """A browser asks this before it sends `Prefer` to another origin."""
+    allowed = {"access-control-allow-headers": "Prefer", "access-control-max-age": "86400"}
+    return Response(status_code=204, headers=_ANY_ORIGIN | allowed)
 
 
 @router.get("/images/{image_id}", response_class=Response, responses={200: {"content": {"image/*": {}}}})

@@ -9,6 +9,7 @@ from typing import Any, Generic, Literal, TypeVar
 from fullstop.errors import GenerationError
 
 T = TypeVar("T")
+Scope = Literal["read", "generate", "admin"]
 RunStatus = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Outcome = Literal[
     "pending", "unknown", "timeout", "rate_limited", "error", "refused", "truncated", "empty", "invalid", "ok"
@@ -79,6 +80,7 @@ class Run:
     resumed_from: str | None
     resumed_as: str | None
     status: RunStatus
+    status_url: str
     waiting: Waiting | None
     inputs: dict[str, Any]
     inputs_url: str | None
@@ -352,3 +354,18 @@ class StoredRule:
     reads: InputsRead
     arms: list[ArmEstimate]
     warnings: list[str]
+
+
+@dataclass
+class Key:
+    id: str
+    name: str
+    scope: Scope
+    hint: str
+    created_at: datetime
+    last_used_at: datetime | None
+
+
+@dataclass
+class CreatedKey(Key):
+    key: str = field(repr=False)

@@ -1,4 +1,4 @@
-"""Signed, expiring tokens, for image URLs and dashboard sessions."""
+"""Signed, expiring tokens, for a run's links and the dashboard's sign-in."""
 
 import hmac
 
@@ -21,5 +21,5 @@ def verify(secret: str, subject: str, token: str) -> bool:
 
 
 def sign_in_token(api_key: str) -> str:
-    """For the link that `serve` prints. It lasts an hour, and the key itself stays out of the output."""
+    """For the link that `serve` prints. It works once, within an hour, and keeps the key out of the output."""
     return sign(api_key, SIGN_IN, clock.now() // clock.SECOND + 3600)

@@ -13,7 +13,9 @@ from fullstop.store.blobs import BlobStore, MissingBlob
 from fullstop.store.tables.runs import Batch, OutputForm, RunKind, RunStatus, StepOutput
 
 Json = dict[str, Any]
-_LINK_HOURS = 24
+_HOUR, _DAY = 3600, 86_400
+# A run can wait days for a budget or a provider's batch, and its page has no key to get a new link with.
+_STATUS_DAYS = 7
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,19 +27,26 @@ class Links:
 
     def image(self, run_id: str, step: str, index: int) -> str:
         image_id = f"{run_id}.{step}.{index}"
-        return self._signed(f"/images/{image_id}", image_id)
+        return self._signed(f"/images/{image_id}", image_id, _DAY, _HOUR)
 
     def inputs(self, run_id: str) -> str:
-        return self._signed(f"/inputs/{run_id}", inputs_subject(run_id))
+        return self._signed(f"/inputs/{run_id}", inputs_subject(run_id), _DAY, _HOUR)
 
-    def _signed(self, path: str, subject: str) -> str:
-        # The same within an hour, so that browsers can cache a picture between polls.
-        expires = (clock.now() // clock.SECOND // 3600 + 1 + _LINK_HOURS) * 3600
+    def status(self, run_id: str) -> str:
+        return self._signed(f"/status/{run_id}", status_subject(run_id), _STATUS_DAYS * _DAY, _DAY)
+
+    def _signed(self, path: str, subject: str, life: int, period: int) -> str:
+        # The same within a period, so that browsers can cache a picture between polls.
+        expires = (clock.now() // clock.SECOND // period + 1) * period + life
         return f"{self.base_url.rstrip('/')}{path}?token={signing.sign(self.secret, subject, expires)}"
 
 
 def inputs_subject(run_id: str) -> str:
     return f"inputs:{run_id}"
+
+
+def status_subject(run_id: str) -> str:
+    return f"status:{run_id}"
 
 
 async def run(record: RunRecord, blobs: BlobStore, links: Links) -> Json:
@@ -60,6 +69,7 @@ async def run(record: RunRecord, blobs: BlobStore, links: Links) -> Json:
         "resumed_from": row.resumed_from,
         "resumed_as": row.resumed_as,
         "status": row.status,
+        "status_url": links.status(row.id),
         "waiting": {"reason": wait.reason, "message": wait.message} if wait and not wait.released else None,
         "inputs": orjson.Fragment(row.inputs),
         "inputs_url": None if row.input_blobs == inputs.NO_BLOBS else links.inputs(row.id),

@@ -1,0 +1,1 @@
+"""Who may do what: API keys with a scope, and the dashboard's sessions."""
