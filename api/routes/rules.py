@@ -1,6 +1,7 @@
 """Rules, and probing them."""
 
-from typing import Annotated
+from typing import Annotated, Any
+from urllib.parse import urlsplit
 
 from fastapi import APIRouter, Query, Request, Response
 from pydantic_core import to_json
@@ -12,6 +13,8 @@ from fullstop.errors import invalid
 from fullstop.rules import stored, views
 from fullstop.rules.sandbox import without_blocking
 from fullstop.rules.schema import Probe, Rule
+from fullstop.store.tables.access import Scope
+from fullstop.store.tables.rules import StoredRule
 
 from .. import web
 from ..openapi import takes
@@ -25,11 +28,35 @@ def _answer(content: object, status: int = 200) -> Response:
     return Response(to_json(content), status, media_type="application/json")
 
 
+async def _one_rule(request: Request, row: StoredRule, status: int = 200) -> Response:
+    (shown,) = await _shown(request, [row])
+    response = _answer(shown, status)
+    response.headers["etag"] = f'"{shown["etag"]}"'
+    return response
+
+
+async def _shown(request: Request, rows: list[StoredRule]) -> list[dict[str, Any]]:
+    rules = await runtime_of(request).rules.show(rows)
+    for rule in rules:
+        # A webhook's URL often holds a password or a token.
+        if rule["webhook"] and request.state.access.scope is not Scope.ADMIN:
+            url = urlsplit(rule["webhook"])
+            rule["webhook"] = f"{url.scheme}://{url.netloc.rpartition('@')[2]}/..."
+    return rules
+
+
+def _precondition(request: Request) -> stored.Precondition:
+    listed = request.headers.getlist("if-match")
+    return stored.Precondition(
+        ",".join(listed) if listed else None, request.headers.get("if-none-match") == "*"
+    )
+
+
 @router.put(
     "/rules/{rule_id}",
     response_model=results.StoredRule,
     responses={201: {"model": results.StoredRule}},
-    openapi_extra=takes(Rule, required=True),
+    openapi_extra=takes(Rule, "If-Match", "If-None-Match", required=True),
 )
 async def put_rule(
     rule_id: str,
@@ -43,22 +70,21 @@ async def put_rule(
         raise invalid("body", f"is not a rule in JSON: {error}") from None
     if dry_run:
         rule, plan = await runtime.rules.compile(rule_id, document)
-        row = stored.row_for(rule, plan, None, "")
+        row = await runtime.database.read(stored.preview, rule, plan, _precondition(request))
         return _answer(await without_blocking(views.rule, row, plan, runtime.rules.reasoners))
-    row, created = await runtime.rules.put(rule_id, document)
-    return _answer((await runtime.rules.show([row]))[0], 201 if created else 200)
+    row, created = await runtime.rules.put(rule_id, document, _precondition(request))
+    return await _one_rule(request, row, 201 if created else 200)
 
 
 @router.get("/rules/{rule_id}", response_model=results.StoredRule)
 async def get_rule(rule_id: str, request: Request) -> Response:
-    runtime = runtime_of(request)
-    return _answer((await runtime.rules.show([await runtime.database.read(stored.get, rule_id)]))[0])
+    return await _one_rule(request, await runtime_of(request).database.read(stored.get, rule_id))
 
 
-@router.delete("/rules/{rule_id}", status_code=204)
+@router.delete("/rules/{rule_id}", status_code=204, openapi_extra=takes(None, "If-Match"))
 async def delete_rule(rule_id: str, request: Request) -> Response:
     """Its runs and usage stay."""
-    await runtime_of(request).database.write(stored.delete, rule_id)
+    await runtime_of(request).database.write(stored.delete, rule_id, _precondition(request))
     return Response(status_code=204)
 
 
@@ -66,7 +92,7 @@ async def delete_rule(rule_id: str, request: Request) -> Response:
 async def list_rules(request: Request, limit: web.Limit = 100, cursor: str | None = None) -> Response:
     runtime = runtime_of(request)
     rows, cursor = await runtime.database.report(stored.page, limit, cursor or None)
-    return _answer({"items": await runtime.rules.show(rows), "next": cursor})
+    return _answer({"items": await _shown(request, rows), "next": cursor})
 
 
 @router.post(

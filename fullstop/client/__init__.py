@@ -64,6 +64,7 @@ class _Operations:
         json: Any = None,
         wait: float = 0,
         idempotency_key: str | None = None,
+        if_match: str | None = None,
         retry: bool = True,
     ) -> Steps[Any]:
         """Any route, with retries. Gives the parsed JSON, or raises Problem."""
@@ -155,10 +156,40 @@ class _Operations:
         """A new run that keeps the steps already paid for."""
         return _typed(results.Run, (yield from self._request("POST", f"/runs/{segment(run_id)}/resume")))
 
-    def _put_rule(self, rule_id: str, rule: Mapping[str, Any]) -> Steps[results.StoredRule]:
-        return _typed(
-            results.StoredRule, (yield from self._request("PUT", f"/rules/{segment(rule_id)}", json=rule))
-        )
+    def _put_rule(
+        self, rule_id: str, rule: Mapping[str, Any], *, if_match: str | None = None
+    ) -> Steps[results.StoredRule]:
+        """A step's `schema` may be a Pydantic class. With a rule's `etag`, a change made since is refused."""
+        found = yield from self._request("PUT", f"/rules/{segment(rule_id)}", json=rule, if_match=if_match)
+        return _typed(results.StoredRule, found)
+
+    def _rule(self, rule_id: str) -> Steps[results.StoredRule]:
+        return _typed(results.StoredRule, (yield from self._request("GET", f"/rules/{segment(rule_id)}")))
+
+    def _delete_rule(self, rule_id: str, *, if_match: str | None = None) -> Steps[None]:
+        """Its runs and usage stay."""
+        yield from self._request("DELETE", f"/rules/{segment(rule_id)}", if_match=if_match)
+
+    def _create_key(self, name: str, scope: results.Scope) -> Steps[results.CreatedKey]:
+        """Its `key` is never shown again."""
+        # A retry could leave a second key that nobody holds.
+        found = yield from self._request("POST", "/keys", json={"name": name, "scope": scope}, retry=False)
+        return _typed(results.CreatedKey, found)
+
+    def _keys(self) -> Steps[list[results.Key]]:
+        return _typed(list[results.Key], (yield from self._items("/keys")))
+
+    def _revoke_key(self, key_id: str) -> Steps[None]:
+        yield from self._request("DELETE", f"/keys/{segment(key_id)}")
+
+    def _items(self, path: str, /, **filters: Any) -> Steps[list[Any]]:
+        """The items of every page of a list, as parsed JSON."""
+        items, cursor = [], ""
+        while cursor is not None:
+            page = yield from self._request("GET", path, params={**filters, "limit": 1000, "cursor": cursor})
+            items += page["items"]
+            cursor = page["next"]
+        return items
 
     def _generate_batch(
         self, /, rule: str, items: Sequence[Mapping[str, Any]], **options: Any
@@ -308,6 +339,12 @@ class Client(_Operations):
     cancel = _blocking(_Operations._cancel)
     resume = _blocking(_Operations._resume)
     put_rule = _blocking(_Operations._put_rule)
+    rule = _blocking(_Operations._rule)
+    delete_rule = _blocking(_Operations._delete_rule)
+    create_key = _blocking(_Operations._create_key)
+    keys = _blocking(_Operations._keys)
+    revoke_key = _blocking(_Operations._revoke_key)
+    items = _blocking(_Operations._items)
     generate_batch = _blocking(_Operations._generate_batch)
     batch = _blocking(_Operations._batch)
     usage = _blocking(_Operations._usage)
@@ -370,6 +407,12 @@ class AsyncClient(_Operations):
     cancel = _awaiting(_Operations._cancel)
     resume = _awaiting(_Operations._resume)
     put_rule = _awaiting(_Operations._put_rule)
+    rule = _awaiting(_Operations._rule)
+    delete_rule = _awaiting(_Operations._delete_rule)
+    create_key = _awaiting(_Operations._create_key)
+    keys = _awaiting(_Operations._keys)
+    revoke_key = _awaiting(_Operations._revoke_key)
+    items = _awaiting(_Operations._items)
     generate_batch = _awaiting(_Operations._generate_batch)
     batch = _awaiting(_Operations._batch)
     usage = _awaiting(_Operations._usage)

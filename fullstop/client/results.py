@@ -346,6 +346,7 @@ class StoredRule:
     history: int
     steps: list[dict[str, Any]]
     version: str
+    etag: str
     updated_at: datetime
     next_run_at: datetime | None
     last_tick: dict[str, Any] | None

@@ -97,10 +97,12 @@ class RuleRegistry:
             _check_prices(rule, plan)
         return rule, plan
 
-    async def put(self, rule_id: str, document: Any) -> tuple[StoredRule, bool]:
+    async def put(
+        self, rule_id: str, document: Any, condition: stored.Precondition = stored.ALWAYS
+    ) -> tuple[StoredRule, bool]:
         """Gives the stored row, and whether the rule is new."""
         rule, plan = await self.compile(rule_id, document)
-        return await self._database.write(stored.put, rule, plan, clock.new_id())
+        return await self._database.write(stored.put, rule, plan, clock.new_id(), condition)
 
     async def show(self, rows: list[StoredRule]) -> list[dict[str, Any]]:
         await self.learn_reasoners()

@@ -6,13 +6,14 @@ from typing import Any
 
 from fullstop.common import clock
 from fullstop.common.money import usd
+from fullstop.rules import stored
 from fullstop.rules.plan import HARD_PROMPT, Plan, StepPlan
 from fullstop.rules.prompts import Prompt
 from fullstop.store.tables.rules import StoredRule
 
 # A shown rule can be sent back by PUT, which ignores these.
 DERIVED_FIELDS = (
-    *("id", "version", "updated_at", "next_run_at", "last_tick", "skipped_ticks"),
+    *("id", "version", "etag", "updated_at", "next_run_at", "last_tick", "skipped_ticks"),
     *("input_names", "reads", "arms", "warnings"),
 )
 
@@ -25,6 +26,7 @@ def rule(row: StoredRule, plan: Plan | None, seen_reasoning: Container[str]) -> 
         "history": 0,  # A rule stored by 0.1.0 does not say.
         **json.loads(row.spec),
         "version": row.version,
+        "etag": stored.etag(row),
         "updated_at": clock.rfc3339(row.updated_at),
         "next_run_at": clock.rfc3339(row.next_run_at),
         "last_tick": row.last_tick and json.loads(row.last_tick),
