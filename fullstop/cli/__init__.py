@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from fullstop.cli import generate, ledger, processes, rules, upkeep
+from fullstop.cli import apply, generate, keys, ledger, processes, rules, upkeep
 from fullstop.cli.output import printable
 from fullstop.errors import FullstopError
 
@@ -18,7 +18,7 @@ app = typer.Typer(
 for command in (
     *(processes.serve, processes.api, processes.worker, processes.migrate, processes.demo),
     *(
-        rules.apply,
+        apply.apply,
         generate.generate,
         generate.results,
         generate.runs,
@@ -30,6 +30,7 @@ for command in (
     *(upkeep.doctor, upkeep.prune),
 ):
     app.command()(command)
+app.add_typer(keys.app, name="keys")
 
 
 def main() -> None:

@@ -1,51 +1,12 @@
-"""The commands about rules: apply and probe."""
+"""`fullstop probe`: try every arm of a rule."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from fullstop.cli.output import Files, Inputs, Json, dollars, input_values, say, show_json, table
 from fullstop.client import Client, segment
-from fullstop.common.files import read_document
-from fullstop.errors import ConfigError, Problem
-
-
-def apply(file: Path, as_json: Json = False) -> None:
-    """Create or update the rules in a YAML, JSON or TOML file. If one is wrong, none is stored."""
-    document = read_document(file)
-    rules = document.get("rules") if isinstance(document, dict) else None
-    if not isinstance(rules, dict) or not rules:
-        raise ConfigError(f"{file}: it needs a top-level `rules:` that maps each rule's id to its rule.")
-    if unknown := [name for name in document if name != "rules" and not name.startswith(("x-", "$"))]:
-        raise ConfigError(f"{file}: unknown field {unknown[0]!r}. Rules go under `rules:`.")
-    with Client() as client:
-        problems = []
-        for rule_id, rule in rules.items():
-            try:
-                client.request("PUT", f"/rules/{segment(rule_id)}", json=rule, params={"dry_run": True})
-            except Problem as problem:
-                if problem.status not in (404, 413, 422):
-                    raise
-                detail = "id: must be letters, digits, _ or -" if problem.status == 404 else problem.detail
-                problems.append(f"{file}: rule {rule_id}: {detail}")
-        if problems:
-            raise ConfigError("\n".join([*problems, "No rule was stored."]))
-        stored = [
-            client.request("PUT", f"/rules/{segment(rule_id)}", json=rule) for rule_id, rule in rules.items()
-        ]
-    if as_json:
-        return show_json({"items": stored})
-    table(
-        ["rule", "step", "model", "cap", "worst case", "effort"],
-        ([rule["id"], *_estimate(arm), arm["effort"]] for rule in stored for arm in rule["arms"]),
-    )
-    for warning in dict.fromkeys(warning for rule in stored for warning in rule["warnings"]):
-        say(f"Warning: {warning}", err=True)
-
-
-def _estimate(arm: dict[str, Any]) -> list[Any]:
-    return [arm["step"], arm["model"], arm["max_tokens"], dollars(arm["worst_case_usd"])]
+from fullstop.errors import ConfigError
 
 
 def probe(

@@ -41,6 +41,17 @@ def read_document(path: Path) -> Any:
         raise ConfigError(f"{path}: {error}") from None
 
 
+def read_rules(file: Path) -> dict[str, Any]:
+    """A rule file's rules, by id."""
+    document = read_document(file)
+    rules = document.get("rules") if isinstance(document, dict) else None
+    if not isinstance(rules, dict) or not rules:
+        raise ConfigError(f"{file}: it needs a top-level `rules:` that maps each rule's id to its rule.")
+    if unknown := [name for name in document if name != "rules" and not name.startswith(("x-", "$"))]:
+        raise ConfigError(f"{file}: unknown field {unknown[0]!r}. Rules go under `rules:`.")
+    return rules
+
+
 def read_input(path: Path) -> Any:
     """A file as an input's value: a PDF or picture as a data URL, JSON or YAML as data, and the rest as text."""
     media_type = mimetypes.guess_type(path)[0] or _PICTURE_TYPES.get(path.suffix.lower(), "")
