@@ -4,8 +4,8 @@ import asyncio
 import gc
 import resource
 import signal
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pkgutil import resolve_name
 from typing import Any, TypeVar
 
@@ -40,6 +40,20 @@ async def serve(
         asyncio.get_running_loop().add_signal_handler(
             number, lambda: (hurry if stop.is_set() else stop).set()
         )
+    async with running(settings, address, has_worker, migrate, hurry) as (runtime, url):
+        # Jobs make few cycles, and with thousands in flight the default pace of collection dominates.
+        gc.freeze()
+        gc.set_threshold(20_000, 10, 10)
+        if on_ready:
+            await on_ready(runtime, url, stop)
+        await stop.wait()
+
+
+@asynccontextmanager
+async def running(
+    settings: Settings, address: Address | None, has_worker: bool, migrate: bool, hurry: asyncio.Event
+) -> AsyncIterator[tuple[Runtime, str]]:
+    """The service and its URL, with the process's signals, logging and limits left as they are."""
     runtime = Runtime(settings, has_worker)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(runtime.close)
@@ -55,12 +69,7 @@ async def serve(
             await stack.enter_async_context(
                 resolve_name("fullstop.worker.loop:Worker")(runtime).working(hurry)
             )
-        # Jobs make few cycles, and with thousands in flight the default pace of collection dominates.
-        gc.freeze()
-        gc.set_threshold(20_000, 10, 10)
-        if on_ready:
-            await on_ready(runtime, url, stop)
-        await stop.wait()
+        yield runtime, url
 
 
 async def once(settings: Settings, work: Callable[[Runtime], Awaitable[T]], migrate: bool = False) -> T:
