@@ -47,6 +47,8 @@ class Models:
         answer = self.write(question)
         if answer.status != 200:
             return Reply(answer.status, wires.error_body(answer.status, answer.text), [])
+        if answer.refused and question.wire == "images":
+            return Reply(400, {"error": {"code": "moderation_blocked", "message": answer.text}}, [])
         self._batch_lines += in_batch
         missed = in_batch and self._batch_lines % self.batch_miss_every == 0
         tokens, entries = self._read_prompt(question, missed)
@@ -59,7 +61,10 @@ class Models:
         self.paid[question.prompt] += 1
         self.cache_writes += bool(tokens.written)
         life = 3600 if tokens.written_for_an_hour else 300
-        return Reply(200, wires.response_body(question, text, cut_off, tokens), entries, life)
+        body = wires.response_body(question, text, cut_off, tokens)
+        return Reply(
+            200, wires.as_refusal(question.wire, body, text) if answer.refused else body, entries, life
+        )
 
     def begin(self, reply: Reply) -> None:
         self._expiries |= dict.fromkeys(reply.entries, time.monotonic() + reply.life)

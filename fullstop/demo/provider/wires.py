@@ -29,14 +29,20 @@ class Question:
     prompt: str
     cap: int | None
 
+    @property
+    def wants_picture(self) -> bool:
+        kinds = self.body.get("modalities") or self.body.get("generationConfig", {}).get("responseModalities")
+        return self.wire == "images" or "image" in map(str.lower, kinds or ())
+
 
 @dataclass(slots=True)
 class Answer:
-    """The text of an images answer is an SVG picture. With a failing status, it is the error's message."""
+    """Where a picture is wanted, the text is SVG. With a failing status, it is the error's message."""
 
     text: str
     reasoning_tokens: int = 0
     status: int = 200
+    refused: bool = False
 
 
 @dataclass(slots=True)
@@ -95,7 +101,36 @@ def response_body(question: Question, text: str, cut_off: bool, tokens: Tokens) 
         usage = {"input_tokens": tokens.input, "output_tokens": tokens.output}
         return {"created": int(time.time()), "data": [picture], "usage": usage}
     write = {"chat": _chat, "responses": _responses, "anthropic": _anthropic, "gemini": _gemini}
-    return write[question.wire](question.model, text, cut_off, tokens)
+    body = write[question.wire](question.model, text, cut_off, tokens)
+    return _as_picture(question.wire, body, text) if question.wants_picture else body
+
+
+def _as_picture(wire: str, body: Json, svg: str) -> Json:
+    data = base64.b64encode(svg.encode()).decode()
+    if wire == "gemini":
+        body["candidates"][0]["content"]["parts"] = [
+            {"inlineData": {"mimeType": "image/svg+xml", "data": data}}
+        ]
+    else:
+        image = {"type": "image_url", "image_url": {"url": f"data:image/svg+xml;base64,{data}"}}
+        body["choices"][0]["message"] |= {"content": None, "images": [image]}
+    return body
+
+
+def as_refusal(wire: str, body: Json, explanation: str) -> Json:
+    match wire:
+        case "chat":
+            body["choices"][0]["message"] = {"role": "assistant", "content": None, "refusal": explanation}
+        case "responses":
+            body["output"][0]["content"] = [{"type": "refusal", "refusal": explanation}]
+        case "anthropic":
+            body |= {
+                "stop_reason": "refusal",
+                "stop_details": {"type": "refusal", "explanation": explanation},
+            }
+        case "gemini":
+            body["candidates"] = [{"finishReason": "SAFETY", "finishMessage": explanation}]
+    return body
 
 
 def _openai_usage(sent: str, received: str, tokens: Tokens) -> Json:

@@ -20,7 +20,7 @@ _PICTURE = """<svg xmlns="http://www.w3.org/2000/svg" width="480" height="360" v
 
 
 def write(question: Question) -> Answer:
-    if question.wire == "images":
+    if question.wants_picture:
         return Answer(_PICTURE.format(hue=random.randrange(180, 330)))
     subject = re.search(r"(?:Describe|for) (.{1,80}?)(?: for |\.|$)", question.prompt)
     lines = [line.format(subject[1] if subject else "this") for line in _LINES]
