@@ -7,8 +7,8 @@ from alembic import op
 
 from fullstop.store.tables.base import TEXT, where
 
-revision = "0006"
-down_revision = "0005"
+revision = "0007"
+down_revision = "0006"
 
 
 def upgrade() -> None:
