@@ -114,13 +114,10 @@ def assert_holds(now, was):
     """Fields may have been added. A signed link may have a later expiry."""
     if isinstance(was, dict):
         for name, value in was.items():
-            assert_holds(
-                *(
-                    (part["url"].partition("?")[0] for part in (now, was))
-                    if name == "url"
-                    else (now[name], value)
-                )
-            )
+            if name == "url":
+                assert now[name].partition("?")[0] == value.partition("?")[0]
+            else:
+                assert_holds(now[name], value)
     elif isinstance(was, list):
         for pair in zip(now, was, strict=True):
             assert_holds(*pair)
