@@ -40,7 +40,8 @@ def _plan_trial(arm: ArmState, now: int, outage_seconds: float) -> None:
 
 def gives_up_before(arm: ArmState, now: int, outage_seconds: float) -> int:
     """Runs created before this time have waited out the whole limit. It is 0 while none can have."""
-    cutoff = now - int(outage_seconds * clock.SECOND)
+    # Time counts only up to the next trial, so an arm that nobody has tried of late gets one first.
+    cutoff = min(now, arm.next_trial_at) - int(outage_seconds * clock.SECOND)
     return cutoff if arm.down and arm.down_since <= cutoff else 0
 
 

@@ -194,11 +194,11 @@ class _Opening:
         return None
 
     def _unavailable(self, run: Run, reservation: Reservation, arm: ArmState) -> Skipped | Refused | None:
-        if self._is_shut_out(run, arm):
-            if Outcome.ERROR in reservation.moves_on:
+        if Outcome.ERROR in reservation.moves_on:
+            if self._is_shut_out(run, arm):
                 return Skipped(ProviderError, outages.message(arm))
-            if run.created_at < outages.gives_up_before(arm, self.now, self.settings.outage_seconds):
-                return Refused(ProviderError, f"{outages.message(arm)} Resume the run when it is back.")
+        elif run.created_at < outages.gives_up_before(arm, self.now, self.settings.outage_seconds):
+            return Refused(ProviderError, f"{outages.message(arm)} Resume the run when it is back.")
         if rate_limits.is_paused(arm, self.now) and Outcome.RATE_LIMITED in reservation.moves_on:
             return Skipped(RateLimitedError, rate_limits.arm_message(arm))
         return None

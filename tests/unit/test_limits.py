@@ -86,7 +86,9 @@ def test_only_a_call_sent_since_the_outage_began_ends_it():
     assert arms.room(arm, NOW + SECOND) > 1000
 
 
-def test_runs_give_up_only_after_the_whole_limit():
+def test_runs_give_up_only_after_the_whole_limit_and_a_recent_trial():
     arm = down_arm()
+    assert outages.gives_up_before(arm, NOW + 2 * HOUR * SECOND, HOUR) == 0
+    outages.take_trial(arm, NOW + (HOUR + 4) * SECOND, HOUR)
     assert outages.gives_up_before(arm, NOW + HOUR * SECOND - 1, HOUR) == 0
     assert outages.gives_up_before(arm, NOW + (HOUR + 5) * SECOND, HOUR) == NOW + 5 * SECOND
