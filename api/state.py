@@ -33,8 +33,13 @@ def api_key(runtime: Runtime) -> str:
 def links_of(request: Request) -> views.Links:
     """Links to the host that the user asked."""
     runtime, host = runtime_of(request), request.headers.get("host")
-    base_url = f"{request.scope['scheme']}://{host}" if host else runtime.settings.url
+    base_url = f"{scheme_of(request)}://{host}" if host else runtime.settings.url
     return views.Links(base_url, runtime.link_secret)
+
+
+def scheme_of(request: Request) -> str:
+    """Any proxy is believed when it says https, since a page on https may not fetch a link that says http."""
+    return "https" if request.headers.get("x-forwarded-proto") == "https" else str(request.scope["scheme"])
 
 
 async def run_view(request: Request, record: RunRecord) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from fullstop.access.keyring import Access
 from fullstop.common import clock, signing
 from fullstop.errors import Problem
 
-from ..state import api_key, keys_of, runtime_of
+from ..state import api_key, keys_of, runtime_of, scheme_of
 from .pages import form, page, redirect
 
 router = APIRouter()
@@ -94,7 +94,7 @@ async def sign_in(request: Request) -> Response:
 
 
 def _signed_in(request: Request, cookie: str, destination: str) -> Response:
-    secure = "https" in (request.url.scheme, request.headers.get("x-forwarded-proto"))
+    secure = scheme_of(request) == "https"
     response = redirect(_own_page(destination) or "/")
     seconds = sessions.LIFE // clock.SECOND
     response.set_cookie(_COOKIE, cookie, seconds, httponly=True, samesite="lax", secure=secure)

@@ -184,3 +184,11 @@ def test_a_status_url_shows_one_run_and_nothing_private(app, provider, visitor):
     assert browser.get(run["status_url"].replace("status", "runs")).status_code == 401
     for response in (shown, preflight, other_run):
         assert response.headers["access-control-allow-origin"] == "*"
+
+
+@serve_only
+def test_links_say_https_behind_a_proxy_that_nobody_has_listed(start, provider):
+    app = start(env={"FORWARDED_ALLOW_IPS": "127.0.0.2"})
+    rule = app.rule(step(provider.script(answer())))
+    run = app.post(f"/rules/{rule}/generate", host="ai.shop.example", x_forwarded_proto="https")
+    assert run["status_url"].startswith("https://ai.shop.example/status/")
