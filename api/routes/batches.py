@@ -14,6 +14,7 @@ from fullstop.errors import Problem
 from fullstop.rules.schema import EstimateRows, Generate, GenerateBatch
 from fullstop.runs import batch_results, batch_views, batches, estimate
 from fullstop.runs.admit import Admitted
+from fullstop.submissions import reports as submissions
 
 from .. import web
 from ..openapi import takes
@@ -152,3 +153,14 @@ async def resume_batch(batch_id: str, request: Request) -> Response:
     _, tally = await batches.resume(runs_of(request), batch_id)
     refusal = tally.first_refusal
     return web.answer(await _batch(request, batch_id) | {"not_resumed": refusal and refusal.document()}, 202)
+
+
+@router.get("/submissions", response_model=results.Page[results.Submission])
+async def list_submissions(
+    request: Request, unfinished: bool = False, limit: web.Limit = 100, cursor: str | None = None
+) -> Response:
+    """The providers' batches that economy has made, newest first."""
+    rows, following = await runtime_of(request).database.report(
+        submissions.page, unfinished, limit, cursor or None
+    )
+    return web.answer({"items": [submissions.view(row) for row in rows], "next": following})

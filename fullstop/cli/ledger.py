@@ -2,6 +2,7 @@
 
 import sys
 from datetime import datetime
+from decimal import Decimal
 from typing import Annotated, Any, get_args
 from zoneinfo import ZoneInfo
 
@@ -87,6 +88,9 @@ def show_rollup(by: list[str], found: dict[str, Any], tz: str) -> None:
     table(
         [*(by or [""]), "calls", "input", "output", "reasoning", "cost", "wasted", "unpriced"], [*rows, total]
     )
+    by_caching, by_economy = (Decimal(found["total"][f"{way}_saving_usd"]) for way in ("cache", "economy"))
+    if by_caching or by_economy:
+        say(f"Saved against list price: ${by_caching:f} by caching, ${by_economy:f} by economy.")
 
 
 def _show_health(arms: list[dict[str, Any]]) -> None:

@@ -108,12 +108,19 @@ class _Operations:
         key: str | None = None,
         labels: Mapping[str, str] | None = None,
         force: bool = False,
+        economy: bool | None = None,
         idempotency_key: str | None = None,
         wait: bool = False,
         timeout: float | None = None,
     ) -> Steps[results.Run]:
         """Start a run, or join the live one. With `wait=True`, go on as `wait` does."""
-        body = {"inputs": dict(inputs or {}), "key": key, "labels": dict(labels or {}), "force": force}
+        body = {
+            "inputs": dict(inputs or {}),
+            "key": key,
+            "labels": dict(labels or {}),
+            "force": force,
+            "economy": economy,
+        }
         path = f"/rules/{segment(rule)}/generate"
         run = _typed(
             results.Run, (yield from self._request("POST", path, json=body, idempotency_key=idempotency_key))

@@ -77,6 +77,7 @@ class Run:
     job_id: str
     batch_id: str | None
     probe: bool
+    economy: bool
     resumed_from: str | None
     resumed_as: str | None
     status: RunStatus
@@ -160,6 +161,9 @@ class Call:
     output_tokens: int | None
     reasoning_tokens: int | None
     cost_usd: Decimal | None
+    economy: bool
+    cache_saving_usd: Decimal
+    economy_saving_usd: Decimal
     latency_ms: int | None
     request_id: str | None
     created_at: datetime
@@ -177,6 +181,8 @@ class Sums:
     cost_usd: Decimal | None
     wasted_cost_usd: Decimal | None
     unpriced_calls: int
+    cache_saving_usd: Decimal
+    economy_saving_usd: Decimal
 
 
 @dataclass
@@ -269,6 +275,19 @@ class Batch:
 
 
 @dataclass
+class Submission:
+    id: str
+    provider: str
+    model: str
+    state: Literal["gathering", "creating", "open", "lost", "unsent", "done"]
+    provider_id: str | None
+    lines: int
+    answered: int
+    message: str | None
+    created_at: datetime
+
+
+@dataclass
 class BatchRow:
     row: int
     key: str | None
@@ -322,6 +341,8 @@ class ArmEstimate:
     max_tokens: int | None
     effort: str | None  # As it will be sent.
     schema: str | None  # How much of it the provider enforces: enforced, shape or prompt.
+    economy: bool  # False if it has no cheaper way, and is sent as usual even in economy.
+    background: bool
     worst_case_usd: Decimal | None
 
 
@@ -341,6 +362,7 @@ class StoredRule:
     timezone: str
     schedule: str | None
     paused: bool
+    economy: bool
     webhook: str | None
     reuse_seconds: int
     history: int

@@ -26,6 +26,10 @@ def check_new_rule(plan: Plan) -> None:
         _check_schema(step, f"steps.{i}.schema")
         for arm in step.arms:
             _check_params(arm)
+            if arm.spec.background and arm.wire != "responses":
+                raise invalid(
+                    f"{arm.field}.background", "only the responses wire has it; use openai-responses/MODEL"
+                )
 
 
 def _check_placeholders(step: StepPlan, inputs: Collection[str], field: str) -> None:

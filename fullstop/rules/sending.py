@@ -1,6 +1,6 @@
 """How an arm's calls can be sent: as lines of its provider's batch API, or in the background."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterable
 
 from fullstop.rules.plan import ArmPlan
 
@@ -17,6 +17,11 @@ def why_no_economy(arm: ArmPlan) -> str | None:
     if arm.wire == "images" and arm.name.startswith("dall-e"):
         return "OpenAI's batches do not take DALL-E"
     return None
+
+
+def economy_notes(arms: Iterable[ArmPlan]) -> list[str]:
+    reasons = {arm.model: reason for arm in arms if (reason := why_no_economy(arm))}
+    return [f"In economy, {model} is sent as usual: {reason}." for model, reason in reasons.items()]
 
 
 def in_background(arm: ArmPlan, seen_reasoning: Container[str] = ()) -> bool:

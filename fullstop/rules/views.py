@@ -9,6 +9,7 @@ from fullstop.common.money import usd
 from fullstop.rules import stored
 from fullstop.rules.plan import HARD_PROMPT, Plan, StepPlan
 from fullstop.rules.prompts import Prompt
+from fullstop.rules.sending import economy_notes, in_background, why_no_economy
 from fullstop.store.tables.rules import StoredRule
 
 # A shown rule can be sent back by PUT, which ignores these.
@@ -24,6 +25,7 @@ def rule(row: StoredRule, plan: Plan | None, seen_reasoning: Container[str]) -> 
         "id": row.id,
         **dict.fromkeys(("daily_cap", "daily_budget_usd", "schedule", "webhook")),
         "history": 0,  # A rule stored by 0.1.0 does not say.
+        "economy": False,
         **json.loads(row.spec),
         "version": row.version,
         "etag": stored.etag(row),
@@ -73,6 +75,7 @@ def _estimates(
             cap = arm.cap(prompt.items, seen_reasoning)
             costs.append(arm.worst_case(prompt, cap))
             sent = {"max_tokens": cap, "effort": arm.effort, "schema": arm.schema_use(prompt.schema)}
+            sent |= {"economy": why_no_economy(arm) is None, "background": in_background(arm, seen_reasoning)}
             shown.append({"step": step.name, "model": arm.model, **sent, "worst_case_usd": usd(costs[-1])})
     return shown, None if None in costs else sum(filter(None, costs))
 
@@ -81,8 +84,9 @@ def _warnings(plan: Plan | None) -> list[str]:
     if plan is None:
         return ["This process cannot compile the rule. Check the providers in fullstop.toml."]
     providers = {arm.provider.name: arm.provider for arm in plan.arms}
-    return [
+    missing_settings = [
         f"{missing} is not set here. The worker needs it for {name}."
         for name, provider in providers.items()
         if (missing := provider.missing_setting())
     ]
+    return missing_settings + (economy_notes(plan.arms) if plan.economy else [])

@@ -212,6 +212,7 @@ def new_run(request: RunRequest, day: str) -> Run:
         job_id=request.job_id,
         version=request.plan.version,
         kind=request.kind,
+        economy=request.in_economy,
         status=RunStatus.QUEUED,
         labels=jsontext.dumps(request.labels),
         batch_id=request.batch_id,

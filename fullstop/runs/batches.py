@@ -10,7 +10,7 @@ from fullstop.common import clock, jsontext
 from fullstop.errors import Problem, refusal
 from fullstop.rules.plan import Plan
 from fullstop.rules.schema import Generate, GenerateBatch
-from fullstop.runs import abandon, batch_rows, batch_views, claim, many
+from fullstop.runs import abandon, batch_rows, batch_views, claim, many, proof
 from fullstop.runs.admit import Admitted
 from fullstop.runs.reading import RunFilter
 from fullstop.runs.request import RunRequest
@@ -32,6 +32,7 @@ from fullstop.store.tables.runs import (
     Steps,
     StepState,
 )
+from fullstop.store.tables.submissions import SubmittedCall
 from fullstop.store.tx import Tx
 from fullstop.store.unit_of_work import UnitOfWork
 
@@ -103,11 +104,15 @@ async def generate(
         request = RunRequest(
             rule, plan, item.key or "", labels, idempotency_key, reuse_seconds, batch_id, held=True
         )
+        request.economy = body.economy if item.economy is None else item.economy
         return service.preparer.prepare(request, item.inputs)
 
-    async def take_over(requests: list[RunRequest]) -> None:
-        job_ids = [request.job_id for request in requests if request.refusal is None]
-        await service.database.write(_take_over, batch_id, job_ids)
+    async def before_admit(requests: list[RunRequest]) -> None:
+        if any(request.in_economy for request in requests):
+            await service.database.write(proof.begin, batch_id, requests[0].plan)
+        if body.take_over:
+            job_ids = [request.job_id for request in requests if request.refusal is None]
+            await service.database.write(_take_over, batch_id, job_ids)
 
     def for_every_item(answers: list[Admitted | Problem]) -> list[Admitted | Problem]:
         in_order = iter(answers)
@@ -123,7 +128,6 @@ async def generate(
 
     if not (valid := [item for item in items if isinstance(item, Generate)]):
         await service.database.write(record, [])
-    before_admit = take_over if body.take_over else None
     return batch_id, for_every_item(
         await many.admit_all(service, rule_id, valid, request_for, before_admit, record)
     )
@@ -232,6 +236,8 @@ def _move_to(tx: Tx, plan: Plan, ids: list[str]) -> None:
     locked = work.lock_runs(ids).values()
     queued = [run for run in locked if run.status is RunStatus.QUEUED and run.version != plan.version]
     steps = claim.steps_of(tx, [run.id for run in queued if run.started_at])
+    submitted = tx.fetch(SubmittedCall, (run.claim for run in queued if run.claim))
+    queued = [run for run in queued if run.claim not in submitted]
     # One that is partway ends on the version it began with, so that its steps fit together.
     kept_a_step = {s.run_id for found in steps.values() for s in found if s.state is StepState.SUCCEEDED}
     moved = [run for run in queued if not run.billed_calls and run.id not in kept_a_step]
@@ -248,5 +254,6 @@ def _move_to(tx: Tx, plan: Plan, ids: list[str]) -> None:
 def _release_brake(tx: Tx, batch_id: str, plan: Plan) -> None:
     batch = tx.fetch(Batch, [batch_id], lock=True)[batch_id]
     batch.provider = plan.arms[0].provider.name
+    batch.proof_runs = batch.proof_runs and proof.runs_for(plan)
     brake.release(batch)
     tx.update([batch])

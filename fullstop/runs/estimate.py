@@ -12,7 +12,7 @@ from fullstop.rules.plan import Plan, StepPlan
 from fullstop.rules.prompts import Prompt
 from fullstop.rules.sandbox import without_blocking
 from fullstop.rules.schema import Generate
-from fullstop.rules.sending import why_no_economy
+from fullstop.rules.sending import economy_notes, why_no_economy
 from fullstop.rules.templates import Context
 from fullstop.runs import context, likely_cost, rendering, reuse
 from fullstop.runs.likely_cost import Amounts, Demand
@@ -141,11 +141,7 @@ async def shown(runtime: Runtime, estimate: Estimate) -> dict[str, Any]:
             notes.append(
                 f"Step {step.name} has no recent calls with a known cost, so there is no likely cost."
             )
-        notes += (
-            f"In economy, {arm.model} is sent as usual: {reason}."
-            for arm in step.arms
-            if (reason := why_no_economy(arm))
-        )
+        notes += economy_notes(step.arms)
     return {
         "rows": estimate.rows,
         "done": estimate.done,

@@ -13,6 +13,7 @@ from fullstop.queues import job_id
 from fullstop.rules.plan import Plan
 from fullstop.rules.prompts import Prompt
 from fullstop.rules.sandbox import without_blocking
+from fullstop.rules.sending import why_no_economy
 from fullstop.runs import context, inputs, rendering, reuse
 from fullstop.runs.inputs import StoredInputs
 from fullstop.runtime import Runtime
@@ -37,6 +38,7 @@ class RunRequest:
     held: bool = False  # True if it waits in SQL until its batch has room.
     kind: RunKind = RunKind.GENERATE
     resumes: Run | None = None
+    economy: bool | None = None  # None is the rule's own, or that of the run that it resumes.
     run_id: str = field(default_factory=clock.new_id)
 
     # `Preparer.prepare` fills in the rest.
@@ -67,6 +69,12 @@ class RunRequest:
         return max(self.created_at - seconds * clock.SECOND, 0)
 
     @property
+    def in_economy(self) -> bool:
+        if self.economy is not None:
+            return self.economy
+        return self.resumes.economy if self.resumes else self.plan.economy and self.kind is RunKind.GENERATE
+
+    @property
     def answered_by(self) -> str | None:
         """The id of the one run that has all the answers, under the same names."""
         run_ids = {answer.run_id for answer in self.answers}
@@ -85,7 +93,10 @@ def check(request: RunRequest, given: Mapping[str, Any], reasoners: set[str]) ->
         return None
     if request.kind is RunKind.GENERATE and not request.resumes:
         costs = (
-            arm.worst_case(prompt, arm.cap(prompt.items, reasoners)) for arm in request.plan.steps[0].arms
+            arm.worst_case(
+                prompt, arm.cap(prompt.items, reasoners), request.in_economy and not why_no_economy(arm)
+            )
+            for arm in request.plan.steps[0].arms
         )
         request.worst_case = min((cost for cost in costs if cost is not None), default=None)
     return prompt

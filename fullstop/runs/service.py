@@ -46,7 +46,9 @@ class RunService:
     async def generate(self, rule_id: str, body: Generate, idempotency_key: str | None) -> Admitted:
         def request_for(rule: RuleLimits, plan: Plan) -> Awaitable[RunRequest]:
             reuse_seconds = 0 if body.force else None
-            request = RunRequest(rule, plan, body.key or "", body.labels, idempotency_key, reuse_seconds)
+            request = RunRequest(
+                rule, plan, body.key or "", body.labels, idempotency_key, reuse_seconds, economy=body.economy
+            )
             return self.preparer.prepare(request, body.inputs)
 
         return await self._admit_one(rule_id, request_for)

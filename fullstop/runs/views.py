@@ -66,6 +66,7 @@ async def run(record: RunRecord, blobs: BlobStore, links: Links) -> Json:
         "job_id": row.job_id,
         "batch_id": row.batch_id,
         "probe": row.kind is not RunKind.GENERATE,
+        "economy": row.economy,
         "resumed_from": row.resumed_from,
         "resumed_as": row.resumed_as,
         "status": row.status,
