@@ -29,9 +29,10 @@ work.UnitOfWork.track, queue.RedisQueue.take = track_for_any_claim, take_again
 
 
 def test_the_promises_hold_through_chaos(tmp_path):
-    report = run_chaos(tmp_path, runs=500, faults=5, seed=1)
+    report = run_chaos(tmp_path, runs=500, faults=7, seed=1)
     assert report["violations"] == [], report
     assert report["runs"]["succeeded"] > 250
+    assert report["most runs waiting"] > 0
 
 
 def test_the_checks_catch_a_broken_claim(tmp_path):

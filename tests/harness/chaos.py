@@ -1,4 +1,4 @@
-"""Runs under seeded faults: workers, the API, Redis and PostgreSQL are killed while the provider counts."""
+"""Runs under seeded faults: processes and servers are killed, workers drain and the rule is edited."""
 
 import random
 import time
@@ -9,7 +9,7 @@ from decimal import Decimal
 
 import httpx
 
-from . import servers, until
+from . import load, servers, until
 from .provider import Provider, Reply
 from .replies import answer, cut_off
 from .stack import Stack, step
@@ -34,19 +34,29 @@ def run_chaos(folder, runs, faults, seed, worker_env=None):
         _script(provider, seed + 1, [answer]),
         _script(provider, seed + 2, [answer] * 9 + [cut_off]),
     )
+    # A little under what the runs need, so that some always wait in a line.
+    config = f"providers.openai.max_concurrency = {max(round(0.8 * runs / (faults * _SECONDS_A_FAULT)), 1)}"
+    env = {"FULLSTOP_LEASE_SECONDS": LEASE}
     with (
         closing(servers.Postgres()) as postgres,
         closing(servers.Redis()) as redis,
-        closing(Stack(folder, provider.url, postgres.url(), redis, {"FULLSTOP_LEASE_SECONDS": LEASE})) as app,
+        closing(Stack(folder, provider.url, postgres.url(), redis, env, config)) as app,
     ):
         app.start(workers=0)
         workers = [app.start_worker(env=worker_env) for _ in range(3)]
         prompt = "{{ inputs.n }}"
-        rule = app.rule(
-            step(first, fallback, prompt=prompt),
-            step(second, name="title", prompt=prompt),
-            daily_budget_usd=10**5,
-        )
+        rule, most_waiting = "chaos", 0
+
+        def edit_rule():
+            caption = step(first, fallback, prompt=prompt, max_tokens=dice.randrange(100, 1000))
+            body = {"steps": [caption, step(second, name="title", prompt=prompt)], "daily_budget_usd": 10**5}
+            until(lambda: app.http.put(f"/rules/{rule}", json=body).is_success, every=0.2)
+
+        edit_rule()
+
+        def drain_worker():
+            workers.pop(dice.randrange(3)).terminate()
+            workers.append(app.start_worker(env=worker_env))
 
         def kill_worker():
             workers.pop(dice.randrange(3)).kill()
@@ -70,20 +80,26 @@ def run_chaos(folder, runs, faults, seed, worker_env=None):
         def kill_postgres():
             kill(postgres, dice.uniform(0.2, 1.5 * LEASE))
 
-        plan = ([kill_worker, kill_postgres, kill_redis, kill_api, kill_worker] * faults)[:faults]
+        kinds = [kill_worker, kill_postgres, drain_worker, kill_redis, edit_rule, kill_api, kill_worker]
+        plan = (kinds * faults)[:faults]
         dice.shuffle(plan)
         with ThreadPoolExecutor(8) as pool:
             began, spacing = time.monotonic(), faults * _SECONDS_A_FAULT / runs
             accepted = [pool.submit(_post, app, rule, n, began + n * spacing) for n in range(runs)]
             for fault in plan:
                 time.sleep(dice.uniform(0.5, 2))
+                most_waiting = max(most_waiting, load.waiting(app))
                 fault()
             accepted = [future.result() for future in accepted]
         until(lambda: not app.sql("SELECT 1 FROM markers LIMIT 1"), 120, every=0.5)
         requests = Counter(
             (script.name, seen.prompt) for script in (first, fallback, second) for seen in script.seen
         )
-        return {"faults": dict(Counter(fault.__name__ for fault in plan))} | _audit(app, accepted, requests)
+        happened = {
+            "faults": dict(Counter(fault.__name__ for fault in plan)),
+            "most runs waiting": most_waiting,
+        }
+        return happened | _audit(app, accepted, requests)
 
 
 def _post(app, rule, n, when):
@@ -119,7 +135,14 @@ def _audit(app, accepted, requests):
         items = app.get("/usage/rollups", by=name)["items"]
         return summed == {item[name]: (item["calls"], Decimal(item["cost_usd"] or 0)) for item in items}
 
+    in_flight = {(call["run_id"], call["step"]) for call in calls if call["outcome"] == "unknown"}
+    interrupted = [run for run in runs if run["error"] and run["error"]["code"] == "interrupted"]
     checks = {
+        "no run was interrupted without a call in flight": all(
+            (run["id"], run["error"].get("step")) in in_flight for run in interrupted
+        ),
+        "no run still waits or holds a provider's slot": not load.count(app, "waits")
+        and not load.count(app, "rate_limits", "in_flight <> 0"),
         "no request was sent twice": max(requests.values()) == 1,
         "every request has exactly one row": all(rows[request] == 1 for request in requests),
         "every answered row had a request": all(
