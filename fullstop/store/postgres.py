@@ -1,9 +1,9 @@
 """PostgreSQL, through asyncpg. Store functions run on the event loop, in a greenlet that awaits for them."""
 
 import asyncio
-import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import asyncpg
@@ -15,6 +15,7 @@ from sqlalchemy.util import await_, greenlet_spawn
 from fullstop.errors import Problem
 from fullstop.store.bulk import Write, array_name, for_postgres
 from fullstop.store.pools import REPORT, Pool
+from fullstop.store.postgres_url import connect_arguments
 from fullstop.store.tx import Tx
 
 T = TypeVar("T")
@@ -33,19 +34,19 @@ _BEGIN_WRITE = "BEGIN ISOLATION LEVEL READ COMMITTED"
 
 class _Connections(NamedTuple):
     pool: Any
-    # Both are empty for work that needs no transaction.
-    begin: str
-    commit: str
+    begin: str = ""  # Empty for work that needs no transaction.
 
 
 class Postgres:
     def __init__(self, url: str, lease_seconds: float) -> None:
-        # asyncpg reads libpq's URLs itself, sslmode included, but would pass this one on as a setting.
-        url = re.sub(r"(?<=[?&])channel_binding=\w+&?", "", url).rstrip("?&")
-        self._dsn = re.sub(r"^[\w+]+", "postgresql", url)
+        self._url = url
         self._frozen_ms = int(1000 * min(max(lease_seconds / 2, 2), 10))
         self._is_pooled: bool | None = None
         self._pools: dict[Pool, _Connections] = {}
+
+    @cached_property
+    def _arguments(self) -> dict[str, Any]:
+        return connect_arguments(self._url)
 
     async def run(self, pool: Pool, work: Callable[[Tx], T]) -> T:
         async with asyncio.timeout(pool.seconds):
@@ -64,7 +65,7 @@ class Postgres:
         if self._is_pooled is None:
             self._is_pooled = await self._find_pooler()
         # A frozen process must not keep its locks.
-        settings = {"idle_in_transaction_session_timeout": str(self._frozen_ms)}
+        settings = {"idle_in_transaction_session_timeout": str(self._frozen_ms), "jit": "off"}
         if self._is_pooled:
             connections = await self._through_a_pooler(pool, settings)
         else:
@@ -80,39 +81,40 @@ class Postgres:
             await connection.close()
 
     async def _direct(self, pool: Pool, settings: dict[str, str]) -> _Connections:
-        settings = settings | {"jit": "off"} | (_FOR_REPORTS if pool is REPORT else _FOR_KEYS)
+        settings = settings | (_FOR_REPORTS if pool is REPORT else _FOR_KEYS)
 
         async def set_up(connection: Any) -> None:
             await connection.execute("; ".join(f"SET {name} = {value}" for name, value in settings.items()))
 
         opened = await self._create_pool(pool, init=set_up, statement_cache_size=500)
-        return _Connections(opened, _BEGIN_WRITE, "COMMIT") if pool.writes else _Connections(opened, "", "")
+        return _Connections(opened, _BEGIN_WRITE if pool.writes else "")
 
     async def _through_a_pooler(self, pool: Pool, settings: dict[str, str]) -> _Connections:
         """Other clients get the same sessions, so no setting or named statement may outlast a transaction.
 
         Each statement is then planned for its values and for the tables as they are, and needs no planner setting.
         """
-        opened = await self._create_pool(pool, statement_cache_size=0)
+        opened = await self._create_pool(pool, init=_leave_jit_alone, statement_cache_size=0)
         if not pool.writes and pool is not REPORT:
-            return _Connections(opened, "", "")
+            return _Connections(opened)
         settings = settings | (_FOR_REPORTS if pool is REPORT else {})
         begin = "; ".join(
             [_BEGIN_WRITE, *(f"SET LOCAL {name} = {value}" for name, value in settings.items())]
         )
-        # asyncpg sets `jit` for the session when it first meets a type.
-        return _Connections(opened, begin, "RESET jit; COMMIT")
+        return _Connections(opened, begin)
 
     async def _create_pool(self, pool: Pool, **options: Any) -> Any:
         async def keep_as_it_is(_: Any) -> None:
             pass
 
         return await asyncpg.create_pool(
-            self._dsn, min_size=0, max_size=pool.connections, reset=keep_as_it_is, timeout=5, **options
+            min_size=0, max_size=pool.connections, reset=keep_as_it_is, **self._arguments, **options
         )
 
     async def _connect(self) -> Any:
-        return await asyncpg.connect(self._dsn, timeout=5, statement_cache_size=0)
+        connection = await asyncpg.connect(statement_cache_size=0, **self._arguments)
+        await _leave_jit_alone(connection)
+        return connection
 
     async def with_sqlalchemy(self, work: Callable[[Connection], T]) -> T:
         engine = create_async_engine(
@@ -139,11 +141,16 @@ class Postgres:
         return lost or str(getattr(error, "sqlstate", "")).startswith(_TRANSIENT_STATES)
 
     async def close(self) -> None:
-        for connections, _, _ in self._pools.values():
+        for connections, _ in self._pools.values():
             try:
                 await asyncio.wait_for(connections.close(), 1)
             except (OSError, asyncpg.PostgresError, asyncpg.InterfaceError):
                 connections.terminate()
+
+
+async def _leave_jit_alone(connection: Any) -> None:
+    """asyncpg would set `jit` for the whole session when it first meets a type, and has no option against it."""
+    connection._server_caps = connection._server_caps._replace(jit=False)
 
 
 class _PostgresTx(Tx):
@@ -162,7 +169,7 @@ class _PostgresTx(Tx):
         await_(self._connection.execute(connections.begin))
         result = work(self)
         self._flush()
-        await_(self._connection.execute(connections.commit))
+        await_(self._connection.execute("COMMIT"))
         return result
 
     def _send(self, sql: str, values: list[Any]) -> Sequence[Any]:
