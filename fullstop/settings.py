@@ -15,17 +15,6 @@ from fullstop.common.money import to_units
 from fullstop.errors import ConfigError, invalid_fields
 from fullstop.providers.presets import Price, Provider, Url, Usd, load_providers
 
-# Handed to the bucket's library, which would not see those that are in `.env`. A later name wins.
-_BUCKET_OPTIONS = {
-    "AWS_ACCESS_KEY_ID": "access_key_id",
-    "AWS_SECRET_ACCESS_KEY": "secret_access_key",
-    "AWS_SESSION_TOKEN": "session_token",
-    "AWS_DEFAULT_REGION": "region",
-    "AWS_REGION": "region",
-    "AWS_ENDPOINT_URL": "endpoint",
-    "AWS_ENDPOINT_URL_S3": "endpoint",
-}
-
 
 class Settings(BaseModel):
     """Field names are the variables' names in lower case, without `FULLSTOP_`."""
@@ -43,7 +32,6 @@ class Settings(BaseModel):
     concurrency: int = Field(200, ge=1, le=100_000)
     outage_seconds: float = Field(3600, ge=1, le=30 * 86_400)
     blob_url: str | None = None
-    bucket_settings: dict[str, SecretStr] = {}
     max_queued: int = Field(1_000_000, ge=1)
     daily_budget_usd: Usd | None = None
     webhook_secret: SecretStr | None = None
@@ -57,9 +45,6 @@ class Settings(BaseModel):
     @cached_property
     def global_budget(self) -> int | None:
         return None if self.daily_budget_usd is None else to_units(self.daily_budget_usd)
-
-    def bucket_options(self) -> dict[str, str]:
-        return {name: value.get_secret_value() for name, value in self.bucket_settings.items()}
 
     @field_validator("blob_url")
     @classmethod
@@ -118,9 +103,6 @@ def load_settings(environment: Mapping[str, str] | None = None) -> Settings:
     providers, prices = load_providers(environment)
     folder = data_dir(environment)
     derived = {"FULLSTOP_DATA_DIR": folder, "FULLSTOP_PROVIDERS": providers, "FULLSTOP_PRICES": prices}
-    derived["FULLSTOP_BUCKET_SETTINGS"] = {
-        option: environment[name] for name, option in _BUCKET_OPTIONS.items() if name in environment
-    }
     try:
         return Settings.model_validate(
             {"DATABASE_URL": f"sqlite:///{folder / 'fullstop.db'}", **environment, **derived}

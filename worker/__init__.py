@@ -6,13 +6,15 @@ def generate(rule_id: str, key: str | None = None) -> None:
     import rq
 
     from fullstop import process
+    from fullstop.common.environment import export_dotenv
     from fullstop.queues import job_id
     from fullstop.settings import load_settings
 
     from .loop import work_one
 
+    export_dotenv()
     job = rq.get_current_job()
-    is_probe = job is not None and job.id == job_id(rule_id, key, probe=True)
+    is_probe = job is not None and job.id.startswith(job_id(rule_id, key, probe=True))
     process.run(
         process.once(load_settings(), lambda runtime: work_one(runtime, job_id(rule_id, key, is_probe)))
     )

@@ -6,6 +6,7 @@ import typer
 
 from fullstop.cli import apply, generate, keys, ledger, processes, rules, upkeep
 from fullstop.cli.output import printable
+from fullstop.common.environment import export_dotenv
 from fullstop.errors import FullstopError
 
 app = typer.Typer(
@@ -36,6 +37,7 @@ app.add_typer(keys.app, name="keys")
 def main() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
+        export_dotenv()
         app(prog_name="fullstop")
     except FullstopError as error:
         sys.exit(f"fullstop: {printable(str(error))}")

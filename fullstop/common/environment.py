@@ -21,6 +21,14 @@ def read_environment() -> dict[str, str]:
     return {name: value.strip() for name, value in given if value and value.strip()}
 
 
+def export_dotenv() -> None:
+    """Libraries read the environment alone: for proxies, certificates and cloud credentials.
+
+    Only Fullstop's own processes do this. The client leaves its host program's environment as it is.
+    """
+    os.environ.update({name: value for name, value in read_environment().items() if not os.getenv(name)})
+
+
 def data_dir(environment: Mapping[str, str]) -> Path:
     return Path(environment.get("FULLSTOP_DATA_DIR", ".fullstop")).expanduser()
 

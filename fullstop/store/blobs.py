@@ -37,7 +37,7 @@ class MissingBlob(Exception):
 class BlobStore:
     def __init__(self, database: Database, settings: Settings) -> None:
         self._database = database
-        self.bucket = Bucket(settings.blob_url, settings.bucket_options()) if settings.blob_url else None
+        self.bucket = Bucket(settings.blob_url) if settings.blob_url else None
 
     async def put(self, run_id: str, data: bytes, retry_forever: bool = False) -> str:
         """Gives the blob's id. If the bucket fails, the value goes to the database, so that it is not lost."""

@@ -1,13 +1,15 @@
 """An S3-compatible bucket for blobs. Credentials and the endpoint come from the usual `AWS_` settings."""
 
-from collections.abc import Iterator, Mapping
+import os
+import re
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any
 
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
+from fullstop.common import clock
 from fullstop.errors import ConfigError
 
 
@@ -16,13 +18,12 @@ class BucketError(Exception):
 
 
 class Bucket:
-    def __init__(self, url: str, options: Mapping[str, str]) -> None:
-        plain_http = options.get("endpoint", "").startswith("http://")
-        config: Any = dict(options)
+    def __init__(self, url: str) -> None:
+        endpoint = os.getenv("AWS_ENDPOINT_URL_S3") or os.getenv("AWS_ENDPOINT_URL") or ""
+        plain_http = endpoint.startswith("http://")
         try:
             self._store = S3Store.from_url(
                 url,
-                config=config,
                 client_options={"allow_http": plain_http, "timeout": timedelta(seconds=120)},
                 retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=10)},
             )
@@ -41,10 +42,26 @@ class Bucket:
         with _plain_errors(), suppress(FileNotFoundError):
             await self._store.delete_async(key)
 
+    async def check(self) -> None:
+        """Do all that blobs need, with an object of a few bytes."""
+        key = f"doctor.{clock.new_id()}"
+        await self.put(key, b"doctor")
+        try:
+            await self.get(key)
+        finally:
+            await self.delete(key)
+
 
 @contextmanager
 def _plain_errors() -> Iterator[None]:
     try:
         yield
     except (BaseError, OSError) as error:
-        raise BucketError(type(error).__name__) from None
+        raise BucketError(_reason(error)) from None
+
+
+def _reason(error: Exception) -> str:
+    """Only the server's code is passed on, since its text can quote the key and the signature."""
+    if found := re.search(r"<Code>(\w{1,60})</Code>", str(error)):
+        return found[1]
+    return "no answer" if "error sending request" in str(error) else type(error).__name__
