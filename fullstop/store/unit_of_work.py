@@ -183,7 +183,11 @@ class UnitOfWork:
         tx.insert(self._new_markers)
         tx.put(wait for wait in self._waits.values() if wait)
         tx.delete(Wait, (run_id for run_id, wait in self._waits.items() if wait is None))
-        tx.insert(Delivery(run_id=run.id, due_at=self.now) for run in self._ended_runs if run.webhook)
+        tx.insert(
+            Delivery(run_id=run.id, receiver=jsontext.text_digest(run.webhook), due_at=self.now)
+            for run in self._ended_runs
+            if run.webhook
+        )
         self._deltas.append(tx)
         # The rows that all workers share come last, so that their locks are held for the shortest time.
         tx.add(RateLimit(id=provider, in_flight=-count) for provider, count in self._freed_slots.items())

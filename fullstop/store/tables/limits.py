@@ -36,11 +36,16 @@ class ArmState(Row):
     id: StringKey
     model: String  # As provider/name.
     answered_at: Number = 0  # Of its latest answer. It is kept up only while the arm is in trouble.
-    # After a 429.
+    # At a rate limit.
     paused_until: Number = 0
     next_at: Number = 0
     spacing: Number = 0
     slowed_at: Number = 0
+    fade: Number = 0  # The time in which the spacing halves.
+    throttled_at: Number = 0  # Of the latest 429.
+    throttled_since: Number = 0  # Of the first 429 after the latest answer.
+    measured_since: Number = 0
+    accepted: Number = 0  # The calls since then that got no 429.
     # In an outage.
     failures: Number = 0  # In a row.
     last_failure: String = ""

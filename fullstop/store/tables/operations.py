@@ -9,6 +9,7 @@ class Worker(Row):
     id: StringKey
     concurrency: Number
     lease_until: Number
+    trouble: String = ""  # Why it cannot store, if it cannot.
 
 
 class Workers(Worker, table=True):

@@ -251,6 +251,7 @@ class Delivery(Row):
     """A webhook not yet accepted. It is written in the commit that ends its run."""
 
     run_id: StringKey
+    receiver: String = ""  # A hash of its address.
     attempts: Number = 0
     due_at: Number
 
