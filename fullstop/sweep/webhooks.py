@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections import Counter
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime
 from functools import cached_property, partial
@@ -10,19 +11,21 @@ from typing import NamedTuple
 
 import httpx
 import orjson
-from httpx_aiohttp import HttpxAiohttpClient
 from sqlalchemy import bindparam, func, select
 from sqlmodel import col
 from standardwebhooks import Webhook
 
 from fullstop.common import clock
-from fullstop.common.background import attempt
+from fullstop.common.background import attempt, wait_for
 from fullstop.common.group_commit import GroupCommit
+from fullstop.common.http import HttpClient, LinkLocalError
+from fullstop.common.memory import Memory
+from fullstop.common.spool import IN_MEMORY, Spool
 from fullstop.runs import reading, views
 from fullstop.runs.reading import RunRecord
 from fullstop.runtime import Runtime
 from fullstop.store.rows import columns_of
-from fullstop.store.sql import LIMIT
+from fullstop.store.sql import LIMIT, among
 from fullstop.store.tables.runs import Deliveries, Delivery
 from fullstop.store.tx import Tx
 
@@ -30,11 +33,17 @@ log = logging.getLogger(__name__)
 # Seconds between tries: a little over three days in all.
 BACKOFF = (2, 5, 15, 60, 300, 1800, 7200, 18_000, 36_000, 72_000, 72_000, 72_000)
 _TIMEOUT_SECONDS = 15
-_AT_ONCE = 100
+# A receiver that hangs fills only its own places. Past the total, each receiver still gets one.
+_PER_RECEIVER = 50
+_IN_ALL = 500
+_POLL_SECONDS = 0.5
+_BODY_BYTES = 32 * 2**20
+# An output is held as stored, in the body, and as the text that is signed.
+_COPIES = 6
 NEXT_DUE = select(func.min(col(Deliveries.due_at))).scalar_subquery()
 _DUE = (
     select(*columns_of(Delivery))
-    .where(col(Deliveries.due_at) <= bindparam("now"))
+    .where(col(Deliveries.due_at) <= bindparam("now"), ~among(Deliveries.receiver, "full"))
     .order_by(col(Deliveries.due_at))
     .limit(LIMIT)
     .with_for_update(skip_locked=True)
@@ -42,8 +51,7 @@ _DUE = (
 
 
 class _Try(NamedTuple):
-    run_id: str
-    attempts: int
+    delivery: Delivery
     again_at: int | None  # None if it was accepted, or is given up.
 
 
@@ -51,11 +59,14 @@ class Webhooks:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._sending: set[asyncio.Task[None]] = set()
+        self._by_receiver: Counter[str] = Counter()
+        self._has_room = asyncio.Event()
+        self._memory = Memory(_BODY_BYTES)
         self._record = GroupCommit[_Try, None](lambda results: runtime.database.write(_record, results))
 
     @cached_property
     def _client(self) -> httpx.AsyncClient:
-        return HttpxAiohttpClient(timeout=None, follow_redirects=False)
+        return HttpClient(refuses_link_local=True)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -71,62 +82,95 @@ class Webhooks:
         if (secret := self._runtime.settings.webhook_secret) is None:
             return  # Left for a process that has the secret.
         signer = Webhook(secret.get_secret_value())
-        # Hidden from other senders for this long, and due again if this process dies.
-        hold = int((_TIMEOUT_SECONDS + 1) * clock.SECOND)
-        while taken := await self._runtime.database.write(_take, _AT_ONCE - len(self._sending), hold):
+        while True:
+            self._has_room.clear()
+            places = _PER_RECEIVER if len(self._sending) < _IN_ALL else 1
+            taken = await self._runtime.database.write(_take, dict(self._by_receiver), places)
             for delivery, record in taken:
+                self._by_receiver[delivery.receiver] += 1
                 task = asyncio.create_task(attempt(partial(self._send, delivery, record, signer)))
                 self._sending.add(task)
-                task.add_done_callback(self._sending.discard)
-            if len(self._sending) >= _AT_ONCE:
-                await asyncio.wait(self._sending, return_when=asyncio.FIRST_COMPLETED)
+                task.add_done_callback(partial(self._sent, delivery.receiver))
+            if not taken:
+                if not self._sending:
+                    return
+                await wait_for(self._has_room, _POLL_SECONDS)
+
+    def _sent(self, receiver: str, task: asyncio.Task[None]) -> None:
+        self._sending.discard(task)
+        self._by_receiver -= Counter([receiver])
+        self._has_room.set()
 
     async def _send(self, delivery: Delivery, record: RunRecord, signer: Webhook) -> None:
-        runtime, run = self._runtime, record.run
-        data = await views.run(record, runtime.blobs, views.Links(runtime.settings.url, runtime.link_secret))
-        body = orjson.dumps({"type": f"run.{run.status}", "timestamp": data["finished_at"], "data": data})
-        message_id, now = f"msg_{run.id}", datetime.now(UTC)
-        headers = {
-            "content-type": "application/json",
-            "webhook-id": message_id,
-            "webhook-timestamp": str(int(now.timestamp())),
-            "webhook-signature": signer.sign(message_id, now, body.decode()),
-        }
-        failure = await self._post(run.webhook or "", body, headers)
+        run = record.run
+        with Spool() as body:
+            with self._memory.hold() as memory:
+                if run.size > IN_MEMORY:
+                    await memory.take(_COPIES * run.size)
+                headers = await self._write_body(record, signer, body)
+            failure = await self._post(run.webhook or "", body, headers)
         due_at = None
         if failure:
             if delivery.attempts < len(BACKOFF):
                 due_at = clock.now() + BACKOFF[delivery.attempts] * clock.SECOND
             fields = {"run_id": run.id, "reason": failure, "next_try_at": clock.rfc3339(due_at)}
             log.warning("webhook_failed", extra={"fields": fields})
-        await self._record(_Try(run.id, delivery.attempts + 1, due_at))
+        await self._record(_Try(delivery, due_at))
 
-    async def _post(self, address: str, body: bytes, headers: dict[str, str]) -> str | None:
+    async def _write_body(self, record: RunRecord, signer: Webhook, spool: Spool) -> dict[str, str]:
+        """Gives the headers that go with it."""
+        runtime, run = self._runtime, record.run
+        data = await views.run(record, runtime.blobs, views.Links(runtime.settings.url, runtime.link_secret))
+        body = orjson.dumps({"type": f"run.{run.status}", "timestamp": data["finished_at"], "data": data})
+        del data
+        await spool.write(body)
+        message_id, now = f"msg_{run.id}", datetime.now(UTC)
+        return {
+            "content-type": "application/json",
+            "content-length": str(len(body)),
+            "webhook-id": message_id,
+            "webhook-timestamp": str(int(now.timestamp())),
+            "webhook-signature": signer.sign(message_id, now, body.decode()),
+        }
+
+    async def _post(self, address: str, body: Spool, headers: dict[str, str]) -> str | None:
         """Gives the reason if it was not accepted."""
         try:
             # aiohttp refuses a URL that holds the same credentials as the header made from them.
             url = httpx.URL(address)
             auth = (url.username, url.password) if url.userinfo else None
+            content = body.read() if body.size <= IN_MEMORY else body.pieces()
             request = self._client.stream(
-                "POST", url.copy_with(userinfo=b""), content=body, headers=headers, auth=auth
+                "POST", url.copy_with(userinfo=b""), content=content, headers=headers, auth=auth
             )
             async with asyncio.timeout(_TIMEOUT_SECONDS), request as response:
                 return None if response.is_success else f"HTTP {response.status_code}"
         except Exception as error:
+            if isinstance(getattr(error.__cause__, "os_error", error), LinkLocalError):
+                return "its address is link-local, so nothing was sent"
             return type(error).__name__  # Its message could hold a token from the URL.
 
 
-def _take(tx: Tx, count: int, hold: int) -> list[tuple[Delivery, RunRecord]]:
-    now = clock.now()
-    deliveries = tx.load(Delivery, _DUE, now=now, limit=count)
-    for delivery in deliveries:
-        delivery.due_at = now + hold
+def _take(tx: Tx, sending: Mapping[str, int], places: int) -> list[tuple[Delivery, RunRecord]]:
+    """Due deliveries, as far as their receivers have places left."""
+    now, counts, deliveries = clock.now(), Counter(sending), []
+    full = [receiver for receiver, count in sending.items() if count >= places]
+    for delivery in tx.load(Delivery, _DUE, now=now, full=full, limit=_PER_RECEIVER):
+        if counts[delivery.receiver] < places:
+            counts[delivery.receiver] += 1
+            # Hidden from other senders for this long, and due again if this process dies.
+            delivery.due_at = now + (_TIMEOUT_SECONDS + 1) * clock.SECOND
+            deliveries.append(delivery)
     tx.update(deliveries)
     records = reading.by_id(tx, [delivery.run_id for delivery in deliveries])
     return [(delivery, records[delivery.run_id]) for delivery in deliveries]
 
 
 def _record(tx: Tx, tries: list[_Try]) -> list[None]:
-    tx.update(Delivery(run_id=t.run_id, attempts=t.attempts, due_at=t.again_at) for t in tries if t.again_at)
-    tx.delete(Delivery, (t.run_id for t in tries if not t.again_at))
+    tx.update(
+        Delivery(run_id=tried.run_id, receiver=tried.receiver, attempts=tried.attempts + 1, due_at=again_at)
+        for tried, again_at in tries
+        if again_at
+    )
+    tx.delete(Delivery, (tried.run_id for tried, again_at in tries if not again_at))
     return [None] * len(tries)
