@@ -37,6 +37,7 @@ class Runtime:
             elif await self.database.with_sqlalchemy(schema.is_behind):
                 raise ConfigError("The database's schema is not up to date. Run `fullstop migrate`.")
             self.link_secret = await self.database.write(shared_secrets.get_or_make, shared_secrets.LINKS)
+            self.queue.installation = await self.database.read(shared_secrets.installation_id)
         except ConfigError:
             raise
         except Exception as error:

@@ -43,15 +43,16 @@ class WorkerContext:
         self.downloads = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
 
         # These outwait an outage of the database, so that no paid answer is lost to one.
-        database, settings = runtime.database, runtime.settings
+        database, settings, watch = runtime.database, runtime.settings, self.lease.writes.over
         self.claim = GroupCommit[tuple[str, str], Claimed | None](
-            lambda jobs: database.write(claim, jobs, self.lease.worker_id), retry_forever=True
+            lambda jobs: watch("claim", database.write(claim, jobs, self.lease.worker_id)), retry_forever=True
         )
         self.find_answer = GroupCommit[list[str], Step | None](
             lambda asked: database.read(reuse.newest_answers, asked), retry_forever=True
         )
         self.reserve = GroupCommit[Reservation, Answer](
-            lambda reservations: database.write(reserve_calls, reservations, settings), retry_forever=True
+            lambda reservations: watch("call", database.write(reserve_calls, reservations, settings)),
+            retry_forever=True,
         )
         self.record = GroupCommit(self._record, retry_forever=True)
         self.advise_caching = GroupCommit[prefixes.Sending, prefixes.Advice](
@@ -71,7 +72,8 @@ class WorkerContext:
 
     async def _record(self, entries: list[progress.Entry]) -> list[None]:
         runtime = self.runtime
-        jobs = await runtime.database.write(progress.record, entries, runtime.settings.outage_seconds)
+        recording = runtime.database.write(progress.record, entries, runtime.settings.outage_seconds)
+        jobs = await self.lease.writes.over("answer", recording)
         await runtime.queue.enqueue([job for job in jobs if job])
         return [None] * len(entries)
 

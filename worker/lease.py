@@ -9,11 +9,14 @@ from fullstop.runs import leases
 from fullstop.runtime import Runtime
 from fullstop.store.pools import LEASE
 
+from .write_watch import WriteWatch
+
 
 class Lease:
     def __init__(self, runtime: Runtime, concurrency: int) -> None:
         self.worker_id = clock.new_id()
         self.seconds = runtime.settings.lease_seconds
+        self.writes = WriteWatch()
         self._database = runtime.database
         self._concurrency = concurrency
         self._good_until = 0.0
@@ -25,9 +28,9 @@ class Lease:
             await asyncio.sleep(self.seconds / 4)
 
     async def _renew(self) -> None:
-        asked = time.monotonic()
+        asked, trouble = time.monotonic(), self.writes.trouble(self.seconds / 3)
         await self._database.run(
-            LEASE, leases.renew, self.worker_id, self._concurrency, self.seconds, retry_forever=True
+            LEASE, leases.renew, self.worker_id, self._concurrency, self.seconds, trouble, retry_forever=True
         )
         self._good_until = asked + self.seconds
         self._renewed.set()

@@ -2,7 +2,8 @@
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
-from sqlalchemy import literal, select
+
+from fullstop.readiness import storage
 
 from .. import metrics, web
 from ..state import runtime_of
@@ -18,11 +19,15 @@ async def health() -> dict[str, str]:
 
 @router.get("/readyz", response_model=dict[str, str])
 async def readiness(request: Request) -> Response:
-    """503 without the database. Without Redis the API still takes runs, so it stays ready and says so."""
+    """503 without the database. While runs are taken or shown but cannot be worked on, it is `degraded`."""
     runtime = runtime_of(request)
-    await runtime.database.read(lambda tx: tx.value(select(literal(1))))
-    queue = "ok" if await runtime.queue.is_up() else "unavailable"
-    return web.answer({"status": "ok" if queue == "ok" else "degraded", "database": "ok", "queue": queue})
+    is_read_only, troubles = await runtime.database.read(storage)
+    parts = {
+        "database": "read_only" if is_read_only else "ok",
+        "queue": "unavailable" if await runtime.queue.trouble() else "ok",
+        "workers": "cannot_store" if troubles else "ok",
+    }
+    return web.answer({"status": "ok" if set(parts.values()) == {"ok"} else "degraded"} | parts)
 
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})

@@ -6,17 +6,20 @@ from typing import NamedTuple
 
 import httpx
 
+from fullstop import readiness
 from fullstop.errors import ConfigError
 from fullstop.providers.presets import Provider
 from fullstop.rules import stored
-from fullstop.runs import overview
+from fullstop.runs import leases, overview
 from fullstop.runtime import Runtime
 from fullstop.settings import load_settings
 from fullstop.store import schema
+from fullstop.store.bucket import Bucket, BucketError
 from fullstop.store.database import Unavailable
 
 # Free routes that turn away a bad key. OpenRouter's model list needs none.
 _FREE_ROUTES = {"anthropic": "/v1/models", "gemini": "/v1beta/models", "openrouter": "/key"}
+_READ_ONLY = "it is read-only; give DATABASE_URL the primary's address, or see whether its disk is full"
 
 
 class Finding(NamedTuple):
@@ -40,14 +43,17 @@ async def _examine(runtime: Runtime) -> AsyncIterator[Finding]:
     if runtime.settings.redis_url is None:
         yield Finding("redis", True, "not used; jobs are handed over inside `fullstop serve`")
     else:
-        up = await runtime.queue.is_up()
-        yield Finding("redis", up, "answers" if up else "does not answer; check REDIS_URL")
+        trouble = await runtime.queue.trouble()
+        yield Finding("redis", not trouble, trouble or "takes jobs")
+    if runtime.blobs.bucket:
+        yield await _examine_bucket(runtime.blobs.bucket)
     try:
         behind = await runtime.database.with_sqlalchemy(schema.is_behind)
     except Exception as error:
         yield Finding("database", False, f"{Unavailable.reason_of(error)}; check DATABASE_URL")
         return
-    yield Finding("database", True, "answers")
+    read_only = await runtime.database.read(readiness.is_read_only)
+    yield Finding("database", not read_only, _READ_ONLY if read_only else "answers")
     yield Finding("migrations", not behind, "behind; run `fullstop migrate`" if behind else "up to date")
     if behind:
         return
@@ -58,6 +64,8 @@ async def _examine(runtime: Runtime) -> AsyncIterator[Finding]:
         now.workers > 0,
         workers if now.workers else "none; start `fullstop worker` or `serve`",
     )
+    for trouble in await runtime.database.read(leases.troubles):
+        yield Finding("worker", False, f"{trouble}; check the database's locks, room and link to it")
     versions = await runtime.database.report(stored.versions)
     plans = await runtime.rules.plans(versions.values())
     if broken := [rule_id for rule_id, version in versions.items() if version not in plans]:
@@ -70,6 +78,15 @@ async def _examine(runtime: Runtime) -> AsyncIterator[Finding]:
     async with httpx.AsyncClient(timeout=10) as client:
         for finding in await asyncio.gather(*(_examine_key(client, provider) for provider in used.values())):
             yield finding
+
+
+async def _examine_bucket(bucket: Bucket) -> Finding:
+    try:
+        await bucket.check()
+    except BucketError as error:
+        fix = "check FULLSTOP_BLOB_URL, AWS_ENDPOINT_URL, AWS_REGION and the AWS keys"
+        return Finding("bucket", False, f"{error}; {fix}")
+    return Finding("bucket", True, "stores, gives and deletes")
 
 
 async def _examine_key(client: httpx.AsyncClient, provider: Provider) -> Finding:

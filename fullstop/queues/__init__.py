@@ -44,6 +44,9 @@ class TakenJob:
 
 
 class Queue(Protocol):
+    # Tells this installation from others that share the queue's server. It is set before the first job.
+    installation: str
+
     async def enqueue(self, jobs: Sequence[Job]) -> None:
         """Never fails and never waits long. The sweep makes up for what did not arrive."""
 
@@ -65,6 +68,7 @@ class Queue(Protocol):
     async def listen(self, on_end: Callable[[str], None]) -> None:
         """Report the ids of runs as they end, until cancelled. Some may be missed."""
 
-    async def is_up(self) -> bool: ...
+    async def trouble(self) -> str | None:
+        """Why it cannot take jobs, with the fix. None if it can."""
 
     async def close(self) -> None: ...

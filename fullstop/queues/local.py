@@ -12,6 +12,7 @@ class LocalQueue:
     def __init__(self, has_worker: bool) -> None:
         # Without a worker here, jobs are left for the sweep of a process that has one.
         self._has_worker = has_worker
+        self.installation = ""
         self._jobs: deque[Job] = deque()
         self._arrived = asyncio.Event()
         self._on_end: Callable[[str], None] | None = None
@@ -45,8 +46,8 @@ class LocalQueue:
     async def listen(self, on_end: Callable[[str], None]) -> None:
         self._on_end = on_end
 
-    async def is_up(self) -> bool:
-        return True
+    async def trouble(self) -> str | None:
+        return None
 
     async def close(self) -> None:
         pass

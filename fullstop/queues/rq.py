@@ -1,4 +1,4 @@
-"""The hand-over through RQ on Redis. Everything that knows RQ's internals is in this module.
+"""The hand-over through RQ on Redis. Everything that knows RQ's internals is here or in `rq_names`.
 
 RQ's own calls spend several round trips and most of a job's CPU budget on each job. Three scripts write the
 same records for many jobs at once, so `rq info` and a stock `rq worker` see an ordinary queue.
@@ -7,6 +7,7 @@ same records for many jobs at once, so `rq info` and a stock `rq worker` see an 
 import asyncio
 import json
 import logging
+import math
 import time
 import traceback
 from collections.abc import Callable, Sequence
@@ -26,15 +27,21 @@ from rq.worker import BaseWorker, WorkerStatus
 from fullstop.common import clock
 from fullstop.common.group_commit import GroupCommit
 from fullstop.queues import Job, TakenJob
+from fullstop.queues.rq_names import CLAIM, OWNER_KEY, OWNER_SECONDS, Names
 
 log = logging.getLogger(__name__)
-QUEUE_NAME = "fullstop"
 JOB_FUNCTION = "fullstop.worker.generate"
 FAILED_JOBS_KEPT = 1000
 _FAILURE_TTL = 7 * 86_400
 _HEARTBEAT_SECONDS = 5
 _STARTED_TTL = 90
+_CLAIM_SECONDS = 2
 _TROUBLE = (redis.RedisError, OSError)
+_CLUSTER_ERRORS = (
+    redis.exceptions.ClusterCrossSlotError,
+    redis.exceptions.ClusterError,
+    redis.exceptions.AskError,
+)
 
 _PRELUDE = """
 local queue, queues, started, failed, worker = unpack(KEYS)
@@ -43,11 +50,11 @@ local job_prefix, results_prefix, given = ARGV[1], ARGV[2], cjson.decode(ARGV[3]
 # A finished or failed job still holds its id, so its record goes first. No timeout, no retry, no result.
 _ENQUEUE = f"""{_PRELUDE}
 redis.call('SADD', queues, queue)
-for _, job in ipairs(given) do
+for _, job in ipairs(given.jobs) do
   local id, data, at = unpack(job)
   redis.call('DEL', job_prefix .. id, results_prefix .. id)
   redis.call('ZREM', failed, id)
-  redis.call('HSET', job_prefix .. id, 'data', data, 'description', id, 'origin', '{QUEUE_NAME}',
+  redis.call('HSET', job_prefix .. id, 'data', data, 'description', id, 'origin', given.queue,
     'status', 'queued', 'created_at', at, 'enqueued_at', at,
     'timeout', -1, 'result_ttl', 0, 'failure_ttl', {_FAILURE_TTL})
   redis.call('RPUSH', queue, id)
@@ -126,66 +133,87 @@ class RedisQueue:
             "socket_keepalive": True,
         }
         self._redis = redis.asyncio.Redis.from_url(url, retry=Retry(NoBackoff(), 0), **options)
-        self._queue = rq.Queue(QUEUE_NAME, redis.Redis.from_url(url, **options), serializer=JSONSerializer)
+        self._blocking = redis.Redis.from_url(url, **options)
         self._name = f"fullstop-{clock.new_id()}"
-        self._keys = [
-            self._queue.key,
-            self._queue.redis_queues_keys,
-            self._queue.started_job_registry.key,
-            self._queue.failed_job_registry.key,
-            BaseWorker.redis_worker_namespace_prefix + self._name,
-        ]
-        self._channel = f"{self._queue.key}:ended"
-        self._scripts = {source: self._redis.register_script(source) for source in (_ENQUEUE, _TAKE, _FINISH)}
+        self.installation = ""
+        self._names = self._names_with("")
+        self._claimed_at = -math.inf
+        # All installations share it, since run ids do not collide.
+        self._channel = f"{self._names.queue.key}:ended"
+        self._scripts = {
+            source: self._redis.register_script(source) for source in (CLAIM, _ENQUEUE, _TAKE, _FINISH)
+        }
         self._executions: set[str] = set()
         self._finish = GroupCommit(self._record_ends)
         self._down_since: float | None = None
 
-    async def _script(self, source: str, given: Any) -> Any:
+    def _names_with(self, suffix: str) -> Names:
+        return Names.of(self._blocking, suffix, BaseWorker.redis_worker_namespace_prefix + self._name)
+
+    async def _current_names(self) -> Names:
+        """When they change, the sweep enqueues again what was left under the old ones."""
+        if self.installation and time.monotonic() - self._claimed_at > _CLAIM_SECONDS:
+            is_owner = await self._run(CLAIM, [OWNER_KEY], [self.installation, OWNER_SECONDS])
+            self._claimed_at = time.monotonic()
+            if (suffix := "" if is_owner else f"-{self.installation}") != self._names.job_suffix:
+                self._names = self._names_with(suffix)
+                log.info("queue_chosen", extra={"fields": {"queue": self._names.queue.name}})
+        return self._names
+
+    async def _script(self, source: str, names: Names, given: Any) -> Any:
         args = [rq.job.Job.key_for(""), Result.get_key(""), orjson.dumps(given)]  # type: ignore[no-untyped-call]
-        result = await self._scripts[source](self._keys, args)
+        result = await self._run(source, names.keys, args)
         self._down_since = None
         return result
 
+    async def _run(self, source: str, keys: list[Any], args: list[Any]) -> Any:
+        try:
+            return await self._scripts[source](keys, args)
+        except redis.ReadOnlyError:
+            # After a failover the address leads to the new primary, and only a new connection gets there.
+            await self._redis.connection_pool.disconnect(inuse_connections=False)
+            raise
+
     def _note(self, error: BaseException) -> None:
         if self._down_since is None:
-            fields = {
-                "reason": str(error) or type(error).__name__,
-                "fix": "check REDIS_URL; queued runs will wait",
-            }
+            fields = {"reason": _explain(error), "effect": "queued runs will wait"}
             log.warning("redis_unavailable", extra={"fields": fields})
         self._down_since = time.monotonic()
 
     async def enqueue(self, jobs: Sequence[Job]) -> None:
         if not jobs or (self._down_since and time.monotonic() - self._down_since < 1):
             return
-        given = [[job.id, _data(job), clock.rfc3339(job.enqueued_at)] for job in jobs]
         try:
             async with asyncio.timeout(1):
-                await self._script(_ENQUEUE, given)
+                await self._enqueue(jobs)
         except _TROUBLE as error:
             self._note(error)
+
+    async def _enqueue(self, jobs: Sequence[Job]) -> None:
+        names = await self._current_names()
+        listed = [[job.id + names.job_suffix, _data(job), clock.rfc3339(job.enqueued_at)] for job in jobs]
+        await self._script(_ENQUEUE, names, {"jobs": listed, "queue": names.queue.name})
 
     async def oldest(self) -> int | None:
         try:
             async with asyncio.timeout(2), self._redis.pipeline(transaction=False) as pipeline:
+                await self._enqueue([])  # A server that only answers reads would seem to have lost every job.
                 # Several, since an id that was enqueued twice carries its later time.
-                for job_id in await self._redis.lrange(self._queue.key, 0, 9):
+                for job_id in await self._redis.lrange(self._names.queue.key, 0, 9):
                     pipeline.hget(rq.job.Job.key_for(_text(job_id)), "enqueued_at")
                 found = await pipeline.execute()
         except _TROUBLE as error:
             self._note(error)
             return None
-        self._down_since = None
         times = [clock.from_datetime(rq.utils.utcparse(_text(text))) for text in found if text]
         # Entries of jobs that were taken out of turn have no record, and say nothing of what is behind them.
         return min(times, default=None if found else clock.now())
 
     async def take(self, count: int) -> list[TakenJob]:
         try:
-            if not (jobs := await self._take({"count": count})):
+            if not (jobs := await self._take(count, None)):
                 # Moving the head to the head takes nothing, and blocks until there is one.
-                await self._redis.blmove(self._queue.key, self._queue.key, 5, "LEFT", "LEFT")
+                await self._redis.blmove(key := self._names.queue.key, key, 5, "LEFT", "LEFT")
         except _TROUBLE as error:
             self._note(error)
             await asyncio.sleep(0.5)
@@ -194,29 +222,43 @@ class RedisQueue:
 
     async def take_these(self, job_ids: list[str]) -> list[TakenJob]:
         try:
-            return await self._take({"ids": job_ids})
+            return await self._take(len(job_ids), job_ids)
         except _TROUBLE as error:
             self._note(error)
             return []
 
-    async def _take(self, wanted: dict[str, Any]) -> list[TakenJob]:
-        given = wanted | {"token": clock.new_id(), "worker": self._name} | _times(_STARTED_TTL)
-        executions = (await self._script(_TAKE, given)).decode().split()
+    async def _take(self, count: int, job_ids: list[str] | None) -> list[TakenJob]:
+        names = await self._current_names()
+        given = {"count": count, "token": clock.new_id(), "worker": self._name} | _times(_STARTED_TTL)
+        if job_ids is not None:
+            given["ids"] = [job_id + names.job_suffix for job_id in job_ids]
+        executions = (await self._script(_TAKE, names, given)).decode().split()
         self._executions.update(executions)
-        return [TakenJob(*execution.rsplit(":", 1)) for execution in executions]
+        pairs = (execution.rsplit(":", 1) for execution in executions)
+        return [TakenJob(job_id.removesuffix(names.job_suffix), token) for job_id, token in pairs]
 
     def finish(self, job: TakenJob) -> None:
-        self._executions.discard(f"{job.job_id}:{job.token}")
+        self._executions.discard(f"{job.job_id}{self._names.job_suffix}:{job.token}")
         self._finish(job)
 
     async def _record_ends(self, ended: list[TakenJob]) -> list[None]:
-        jobs = [[d.job_id, d.token, *([self._failure(d.job_id, d.error)] if d.error else [])] for d in ended]
-        runs = " ".join(job.run_id for job in ended if job.run_id)
+        names = self._names
+        jobs = [
+            [
+                job.job_id + names.job_suffix,
+                job.token,
+                *([self._failure(job.job_id, job.error)] if job.error else []),
+            ]
+            for job in ended
+        ]
+        given = {
+            "jobs": jobs,
+            "runs": " ".join(job.run_id for job in ended if job.run_id),
+            "channel": self._channel,
+        }
         while True:
             try:
-                await self._script(
-                    _FINISH, {"jobs": jobs, "runs": runs, "channel": self._channel} | _times(_FAILURE_TTL)
-                )
+                await self._script(_FINISH, names, given | _times(_FAILURE_TTL))
                 return [None] * len(ended)
             except _TROUBLE as error:
                 self._note(error)
@@ -224,9 +266,7 @@ class RedisQueue:
 
     def _failure(self, job_id: str, error: BaseException) -> list[str]:
         text = "".join(traceback.format_exception(error))
-        result = Result(
-            job_id, Result.Type.FAILED, self._queue.connection, exc_string=text, worker_name=self._name
-        )
+        result = Result(job_id, Result.Type.FAILED, self._blocking, exc_string=text, worker_name=self._name)
         return [str(part) for pair in result.serialize().items() for part in pair]
 
     async def attend(self) -> None:
@@ -234,6 +274,10 @@ class RedisQueue:
         try:
             while True:
                 try:
+                    if worker and worker.queues != [(await self._current_names()).queue]:
+                        await asyncio.to_thread(worker.register_death)
+                        await self._redis.delete(worker.key)
+                        worker = None
                     worker = worker or await asyncio.to_thread(self._rq_worker)
                     await asyncio.to_thread(worker.beat, list(self._executions))
                 except _TROUBLE as error:
@@ -245,7 +289,9 @@ class RedisQueue:
                     await asyncio.to_thread(worker.register_death)
 
     def _rq_worker(self) -> ConcurrentWorker:
-        return ConcurrentWorker([self._queue], self._name, serializer=JSONSerializer, maintenance_interval=60)
+        return ConcurrentWorker(
+            [self._names.queue], self._name, serializer=JSONSerializer, maintenance_interval=60
+        )
 
     async def listen(self, on_end: Callable[[str], None]) -> None:
         while True:
@@ -253,6 +299,7 @@ class RedisQueue:
                 async with self._redis.pubsub(ignore_subscribe_messages=True) as channel:
                     await channel.subscribe(self._channel)
                     while True:
+                        await self._current_names()  # An idle API keeps its queue's name too.
                         if message := await channel.get_message(timeout=5):
                             for run_id in message["data"].decode().split():
                                 on_end(run_id)
@@ -260,15 +307,31 @@ class RedisQueue:
                 self._note(error)
                 await asyncio.sleep(1)
 
-    async def is_up(self) -> bool:
-        await self.oldest()
-        return self._down_since is None
+    async def trouble(self) -> str | None:
+        """Enqueuing no jobs meets every refusal that a job would."""
+        try:
+            async with asyncio.timeout(2):
+                await self._enqueue([])
+        except _TROUBLE as error:
+            self._note(error)
+            return _explain(error)
+        return None
 
     async def close(self) -> None:
         with suppress(*_TROUBLE):
             async with asyncio.timeout(2):
                 await self._finish.idle()
                 await self._redis.aclose()
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, redis.ReadOnlyError):
+        return "it is a read-only replica; give REDIS_URL the address of the primary"
+    if isinstance(error, _CLUSTER_ERRORS) or "cluster mode" in str(error):
+        return "it is a Redis Cluster, which RQ cannot use; give REDIS_URL a server with cluster mode off"
+    if isinstance(error, redis.OutOfMemoryError):
+        return "it is out of memory; raise its maxmemory"
+    return f"{str(error).rstrip('.') or 'it does not answer'}; check REDIS_URL"
 
 
 def _data(job: Job) -> str:

@@ -22,14 +22,15 @@ _ORPHANS = select(Markers.run_id).where(
 ANY_ORPHANS = _ORPHANS.exists()
 _NOW = select(DATABASE_NOW)
 _CONCURRENCIES = select(Workers.concurrency).where(_IS_LEASED)
+_TROUBLES = select(Workers.trouble).where(_IS_LEASED, col(Workers.trouble) != "")
 _HELD_BY = select(Markers.job_id, Markers.run_id).where(
     _IS_RUNNING, col(Markers.worker_id) == bindparam("worker")
 )
 
 
-def renew(tx: Tx, worker_id: str, concurrency: int, seconds: float) -> None:
+def renew(tx: Tx, worker_id: str, concurrency: int, seconds: float, trouble: str = "") -> None:
     until = tx.value(_NOW) + int(seconds * clock.SECOND)
-    tx.put([Worker(id=worker_id, concurrency=concurrency, lease_until=until)])
+    tx.put([Worker(id=worker_id, concurrency=concurrency, lease_until=until, trouble=trouble)])
 
 
 def release(tx: Tx, worker_id: str) -> None:
@@ -39,6 +40,11 @@ def release(tx: Tx, worker_id: str) -> None:
 def concurrencies(tx: Tx) -> list[int]:
     """One number per live worker."""
     return tx.column(_CONCURRENCIES)
+
+
+def troubles(tx: Tx) -> list[str]:
+    """One sentence per live worker that cannot store."""
+    return tx.column(_TROUBLES)
 
 
 def expire(tx: Tx) -> tuple[list[Job], list[str]]:
