@@ -8,7 +8,7 @@ from typing import Any
 from fullstop.common import clock, jsontext
 from fullstop.common.memory import Hold
 from fullstop.errors import BudgetError, DailyBudgetError, DailyCapError, GenerationError, RateLimitedError
-from fullstop.limits import lines
+from fullstop.limits import lines, pace
 from fullstop.limits.reserve import Refused, Skipped
 from fullstop.rules.plan import ArmPlan, Plan, StepPlan
 from fullstop.rules.prompts import Prompt
@@ -36,6 +36,9 @@ async def advance(run: LiveRun, plan: Plan, step: StepPlan, row: Step) -> Progre
         if isinstance(opened, Progress):
             return opened
         settled = await call.make(run, opened, row)
+    if isinstance(settled.error, RateLimitedError):
+        outage_seconds = run.context.runtime.settings.outage_seconds
+        settled.limit_refills = pace.is_worth_waiting_for(opened.granted.arm, clock.now(), outage_seconds)
     return conclude(opened.sent, opened.granted.arm, row, settled)
 
 
@@ -166,12 +169,15 @@ def _repeat(step: StepPlan, arm: ArmState, row: Step, settled: Settled) -> Wait 
     if no_connection and arm.down and not arm.answered_at:
         return None  # Nothing has ever answered at this address, so it is more likely wrong than down.
     delay = 2**row.tries * random.uniform(0.5, 1) if settled.retry_after is None else settled.retry_after
-    # While the arm serves other runs or is known to be down, being turned away says nothing of this run.
-    if arm.down or arm.answered_at > row.tried_at > 0 or (no_connection and arm.answered_at):
+    # While the arm serves other runs, is at its limit or is down, being turned away says nothing of this run.
+    is_busy = settled.limit_refills or arm.answered_at > row.tried_at > 0
+    if is_busy or arm.down or (no_connection and arm.answered_at):
         row.tries = row.used_ms = 0
     row.tries += 1
     row.tried_at = clock.now()
     row.used_ms += round((settled.seconds + delay) * 1000)
+    if settled.limit_refills:
+        row.used_ms = 0  # Waiting for a limit uses none of the step's time.
     if row.tries > _MOST_REPEATS or row.used_ms >= step.spec.timeout_seconds * 1000:
         return None
     reason = (

@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 
 from fullstop.providers.prices import Usage
 
+from .allowances import Allowance
+
 # "skipped" is a line that its provider surely never ran.
 Break = Literal["unsent", "skipped", "lost", "timeout", "too_large"]
 
@@ -39,6 +41,8 @@ class Completion:
     malformed: str | None = None
     fault: Fault | None = None
     retry_after: float | None = None
+    # The rate limits that its headers show to be nearly spent.
+    allowances: list[Allowance] = field(default_factory=list)
 
     text: str = ""
     images: list[Image] = field(default_factory=list)

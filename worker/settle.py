@@ -19,7 +19,7 @@ from fullstop.store.tables.ledger import Call, Outcome
 from fullstop.store.tables.runs import Step, StepState
 from fullstop.store.tables.submissions import Submission, SubmissionKind, SubmissionState, SubmittedCall
 
-from . import guard, remedies
+from . import allowances, guard, remedies
 from .completion import Completion
 from .context import WorkerContext
 from .cost import call_cost, call_savings
@@ -52,6 +52,7 @@ class Settled:
     retry_after: float | None = None
     connected: bool = True
     seconds: float = 0
+    limit_refills: bool = False  # True for a 429 that waiting is expected to end.
 
 
 def arm_id(arm: ArmPlan) -> str:
@@ -134,9 +135,10 @@ async def _judge(completion: Completion, sent: Sent) -> Verdict:
 
 async def _store_answer(context: WorkerContext, sent: Sent, output: Any, row: Step) -> None:
     if sent.step.spec.kind == "image":
-        await outputs.store_images(
+        storing = outputs.store_images(
             context.runtime.blobs, row, [(image.media_type, image.data) for image in output]
         )
+        await context.lease.writes.over("picture", storing)
     else:
         await outputs.store_json(context.runtime.blobs, row, output)
     row.state, row.answered_at = StepState.SUCCEEDED, clock.now()
@@ -188,7 +190,7 @@ def _arm_report(
     context: WorkerContext, sent: Sent, completion: Completion, verdict: Verdict
 ) -> ArmReport | None:
     key, news = arm_id(sent.arm), _news(completion, verdict)
-    if not isinstance(news, Answered):
+    if not isinstance(news, Answered) or news.seconds_per_call:
         context.watched_arms.add(key)
     return ArmReport(key, sent.arm.model, sent.call.created_at, news) if key in context.watched_arms else None
 
@@ -201,7 +203,11 @@ def _news(completion: Completion, verdict: Verdict) -> Answered | Failed | Throt
         return Failed(completion.cause)
     if completion.status >= 500:
         return Failed(f"HTTP {completion.status}")
-    return Failed("it is overloaded") if verdict.may_repeat else Answered()
+    if verdict.may_repeat:
+        return Failed("it is overloaded")
+    if completion.allowances:
+        return Answered(allowances.seconds_per_call(completion.allowances, completion.total_usage()))
+    return Answered()
 
 
 def _log(call: Call, arm: ArmPlan) -> None:

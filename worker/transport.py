@@ -9,15 +9,15 @@ from contextlib import aclosing, suppress
 from email.utils import parsedate_to_datetime
 
 import httpx
-from httpx_aiohttp import HttpxAiohttpClient
 from pydantic_core import to_json
 
 from fullstop.common import sizes
+from fullstop.common.http import HttpClient
 from fullstop.common.memory import Hold, Memory
 from fullstop.rules.plan import ArmPlan
 from fullstop.rules.prompts import Prompt
 
-from . import wires
+from . import allowances, wires
 from .completion import Completion
 from .connections import note_failure
 from .google_tokens import GoogleTokens
@@ -26,8 +26,6 @@ from .wires.streams import Events
 
 # Only connecting has its own limit. The step's time is one total deadline, which no byte extends.
 _TIMEOUT = {"timeout": httpx.Timeout(None, connect=10).as_dict()}
-# A connection that the server is just closing makes a call `unknown`, so idle ones are dropped early.
-_LIMITS = httpx.Limits(max_connections=None, keepalive_expiry=2)
 _HEADERS = {"content-type": "application/json", "accept-encoding": "identity", "user-agent": "fullstop"}
 _ID_HEADERS = (
     *("x-generation-id", "x-request-id", "request-id"),
@@ -44,8 +42,7 @@ Untimed = Callable[[Awaitable[None]], Awaitable[None]]
 class Transport:
     def __init__(self, answer_memory: Memory) -> None:
         self.answer_memory = answer_memory
-        # Passing `transport=` to a plain client would drop HTTPS_PROXY. This client keeps it.
-        self.client = HttpxAiohttpClient(limits=_LIMITS)
+        self.client = HttpClient()
         self.google = GoogleTokens()
 
     async def prepare(self, arm: ArmPlan, prompt: Prompt, request: wires.Request, memory: Hold) -> "Exchange":
@@ -130,6 +127,7 @@ class Exchange:
         completion.status = response.status_code
         completion.request_id = next((headers[name] for name in _ID_HEADERS if name in headers), None)
         completion.retry_after = _retry_after(headers)
+        completion.allowances = allowances.nearly_spent(headers)
         size = 0
         async for chunk in response.aiter_bytes():
             if (size := size + len(chunk)) > sizes.RESPONSE_BYTES:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from fullstop.common import jsontext
-from fullstop.limits import outages, rate_limits
+from fullstop.limits import outages, pace, rate_limits
 from fullstop.store.tables.limits import ArmState
 from fullstop.store.tx import Tx
 
@@ -18,6 +18,9 @@ def arm_id(model: str, base_url: str | None) -> str:
 @dataclass(slots=True)
 class Answered:
     """The provider is up, whatever the guard made of its answer."""
+
+    # The pace that its rate-limit headers ask for. It is 0 while they show room to spare.
+    seconds_per_call: float = 0
 
 
 @dataclass(slots=True)
@@ -49,25 +52,26 @@ def learn(tx: Tx, reports: list[ArmReport], now: int, outage_seconds: float) -> 
     for report in reports:
         arm = arms[report.arm_id]
         match report.news:
-            case Answered():
+            case Answered(seconds_per_call):
                 outages.count_answer(arm, report.sent_at, now)
+                pace.count_answer(arm, seconds_per_call, now)
             case Failed(cause):
                 outages.count_failure(arm, cause, now, outage_seconds)
             case Throttled(retry_after):
-                rate_limits.slow_down(arm, report.sent_at, retry_after, now)
+                pace.count_refusal(arm, report.sent_at, retry_after, now)
     tx.update(arms.values())
 
 
 def is_paced(arm: ArmState, now: int) -> bool:
     """True if granting a call changes the arm's row."""
-    return arm.down or rate_limits.spacing(arm, now) > 0
+    return arm.down or pace.spacing(arm, now) > 0
 
 
 def is_watched(arm: ArmState, now: int) -> bool:
     """True if an answer would be news. Otherwise answers are not reported, which saves a write."""
-    return not arm.answered_at or arm.failures > 0 or is_paced(arm, now)
+    return not arm.answered_at or arm.failures > 0 or arm.throttled_since > 0 or is_paced(arm, now)
 
 
 def room(arm: ArmState, now: int) -> int:
-    pace = rate_limits.arm_room(arm, now)
-    return min(pace, int(outages.is_trial_due(arm, now))) if arm.down else pace
+    starts = rate_limits.arm_room(arm, now)
+    return min(starts, int(outages.is_trial_due(arm, now))) if arm.down else starts

@@ -1,0 +1,73 @@
+"""Finding the pace that a model's provider allows, when nobody has configured it.
+
+The pace is the time between calls, over all workers, so it serves a limit in requests and one in tokens alike.
+Rate-limit headers and 429s widen it. It then narrows by itself, slowly at first, until there is none.
+"""
+
+from fullstop.common import clock
+from fullstop.store.tables.limits import ArmState
+
+_LONGEST_PAUSE = 3600 * clock.SECOND
+_FIRST_SPACING = clock.SECOND // 50
+_NARROWEST_SPACING = 500
+# Until a few calls have been accepted the spacing is a guess, which is kept small and soon dropped.
+_ENOUGH_CALLS = 3
+_WIDEST_GUESS = 2 * clock.SECOND
+_WIDEST_SPACING = 60 * clock.SECOND
+# The spacing halves in this time. In a fifth of it, it narrows by only 3%.
+_FADE, _FADE_OF_A_GUESS = 20 * clock.SECOND, 2 * clock.SECOND
+# After this long with no 429 some of the allowance may have gone unused, so the count starts again.
+_CALM = 3 * clock.SECOND
+_MEASURE_HOLDS = 5 * clock.SECOND
+_STEP = 1.03
+_CALLS_AVERAGED = 32
+
+
+def spacing(arm: ArmState, now: int) -> int:
+    if not arm.spacing:
+        return 0
+    age = max(now - max(arm.slowed_at, arm.paused_until), 0)
+    faded = int(arm.spacing * 0.5 ** ((age / (arm.fade or _FADE)) ** 2))
+    return faded if faded > _NARROWEST_SPACING else 0
+
+
+def count_start(arm: ArmState) -> None:
+    arm.accepted += 1  # Until a 429 says otherwise.
+
+
+def count_refusal(arm: ArmState, sent_at: int, retry_after: float, now: int) -> None:
+    """The allowance is spent at each 429, so the calls accepted between two of them measure the limit."""
+    current = spacing(arm, now)
+    calm = now - max(arm.throttled_at, arm.paused_until)
+    if not current or calm > max(_CALM, 4 * current):
+        arm.measured_since, arm.accepted = now, 0
+        arm.fade = arm.fade if current else _FADE_OF_A_GUESS
+        arm.spacing = int(current * _STEP) or _FIRST_SPACING
+    elif sent_at > arm.measured_since:
+        arm.accepted -= 1
+        measured = (now - arm.measured_since) // max(arm.accepted, 1)
+        is_guess = arm.accepted < _ENOUGH_CALLS
+        arm.spacing = max(current, min(measured, _WIDEST_GUESS if is_guess else _WIDEST_SPACING))
+        arm.fade = _FADE_OF_A_GUESS if is_guess else _FADE
+    else:
+        arm.spacing = current
+    arm.slowed_at = arm.throttled_at = now
+    arm.throttled_since = arm.throttled_since or now
+    arm.paused_until = max(arm.paused_until, now + min(int(retry_after * clock.SECOND), _LONGEST_PAUSE))
+
+
+def count_answer(arm: ArmState, seconds: float, now: int) -> None:
+    """`seconds` is how long a nearly spent allowance takes to refill by this call, going by the headers."""
+    arm.throttled_since = 0
+    wanted = min(int(seconds * clock.SECOND), _WIDEST_SPACING)
+    # A fresh measure from 429s comes first, since some providers count a call's cap and not what it used.
+    if wanted and now - arm.throttled_at > _MEASURE_HOLDS:
+        # Calls differ in size, so one of them moves the pace only part of the way.
+        current = spacing(arm, now) or wanted
+        arm.spacing = current + (wanted - current) // _CALLS_AVERAGED
+        arm.slowed_at, arm.fade = now, _FADE
+
+
+def is_worth_waiting_for(arm: ArmState, now: int, outage_seconds: float) -> bool:
+    """True if its 429s look like a limit that refills. One that has never answered may have no allowance."""
+    return arm.answered_at > 0 and now - (arm.throttled_since or now) < outage_seconds * clock.SECOND
