@@ -7,13 +7,13 @@ from fastapi.staticfiles import StaticFiles
 
 from fullstop.errors import Problem
 
-from . import overview, rules, runs, session, usage
+from . import budgets, keys, overview, rule_editor, rules, runs, session, submissions, usage
 from .pages import page, redirect
 
 
 def mount(app: FastAPI) -> None:
     app.include_router(session.router, include_in_schema=False)
-    for module in (overview, rules, runs, usage):
+    for module in (overview, rules, rule_editor, runs, usage, budgets, keys, submissions):
         app.include_router(module.router, include_in_schema=False, dependencies=[Depends(session.require)])
     app.get("/ui/csrf", include_in_schema=False, dependencies=[Depends(session.require)])(_csrf)
     app.mount("/ui/static", StaticFiles(directory=Path(__file__).parent / "static"))
@@ -29,8 +29,6 @@ def owns(path: str) -> bool:
 
 
 def problem_page(request: Request, problem: Problem) -> Response:
-    if problem.status == 401:
-        return redirect("/ui/sign-in")
     if problem.status == 405 and request.method == "GET":
         # A form's address was reloaded or bookmarked. Its page is one level up.
         return redirect(request.url.path.rpartition("/")[0].removesuffix("/ui") or "/")

@@ -67,9 +67,11 @@ async def ask_to_resume(request: Request, wanted: RunFilter, back: str, waiting:
         for rule_id, runs in counts.most_common()
         if rule_id not in deleted
     ]
+    health = await reports.arm_health(service.runtime, wanted.rule) if forecasts else []
     return page(
         request,
         "confirm_resume",
+        troubled=[arm for arm in health if arm.rule in counts and arm.verdict not in ("safe", "thin")][:3],
         back=back,
         as_of=now,
         waiting=waiting,

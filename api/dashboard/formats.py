@@ -28,10 +28,11 @@ def money(amount: int | str | None) -> Markup:
     if amount is None:
         return Markup('<span class="muted">unknown</span>')
     dollars = Decimal(amount) / UNITS_PER_USD if isinstance(amount, int) else Decimal(amount)
-    less = "<" if 0 < dollars < _SMALLEST else ""
-    digits = f"{(_SMALLEST if less else dollars).quantize(_SMALLEST, ROUND_HALF_UP):,}"
+    # A saving is below zero when a cache was written and never read.
+    sign = "\u2212" if dollars < 0 else "<" if 0 < dollars < _SMALLEST else ""
+    digits = f"{(dollars and max(abs(dollars), _SMALLEST)).quantize(_SMALLEST, ROUND_HALF_UP):,}"
     fraction = "" if digits.endswith("00") else Markup("<small>{}</small>").format(digits[-2:])
-    return Markup('<span class="money">{}${}{}</span>').format(less, digits[:-2], fraction)
+    return Markup('<span class="money">{}${}{}</span>').format(sign, digits[:-2], fraction)
 
 
 def when(moment: int | str) -> Markup:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import parse_qsl, urlencode
@@ -15,10 +16,11 @@ from fastapi.responses import HTMLResponse, RedirectResponse
 from fullstop.common import clock, sizes
 from fullstop.errors import invalid
 from fullstop.runs.reading import RunRecord
+from fullstop.runs.service import why_not_resumable
 from fullstop.store.tables.rules import RuleLimits
 from fullstop.store.tables.runs import OutputForm
 
-from .. import web
+from .. import scopes, web
 from ..state import run_view, runtime_of
 from . import formats, zones
 
@@ -41,6 +43,7 @@ def page(request: Request, name: str, status: int = 200, /, **values: Any) -> Re
         "query": {name: value for name, value in request.query_params.items() if name != "tz"},
         "csrf": getattr(request.state, "csrf", None),
         "demo": runtime_of(request).settings.demo,
+        "may": partial(_may, request),
         "posted": request.method == "POST",
         "tz": zones.shown.get(),
         "tz_chosen": zones.chosen(request),
@@ -52,6 +55,11 @@ def page(request: Request, name: str, status: int = 200, /, **values: Any) -> Re
     if done:
         response.delete_cookie(_DONE)
     return response
+
+
+def _may(request: Request, path: str, method: str = "POST") -> bool:
+    """Pages leave out the buttons that the viewer's key could not use."""
+    return scopes.permits(request.state.access.scope, method, path)
 
 
 def redirect(path: str, **query: str | None) -> Response:
@@ -80,7 +88,8 @@ async def form(request: Request) -> dict[str, str]:
 async def shown_run(request: Request, record: RunRecord) -> dict[str, Any]:
     run: dict[str, Any] = json.loads(orjson.dumps(await run_view(request, record)))
     pictures = [step.name for step in record.steps if step.form is OutputForm.IMAGES]
-    return run | {"pictures": pictures, "live": record.is_live}
+    resumable = not (record.run.resumed_as or why_not_resumable(record.run))
+    return run | {"pictures": pictures, "live": record.is_live, "resumable": resumable}
 
 
 async def shown_runs(request: Request, records: Iterable[RunRecord]) -> list[dict[str, Any]]:

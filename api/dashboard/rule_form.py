@@ -1,100 +1,214 @@
-"""A rule as the fields of a form, and back. A field's name is its path in the rule, as errors give it."""
+"""A rule as the fields of a form, and back. A field's name is its path in the rule, as errors give it.
+
+The form carries the rule that it was opened on. Saving starts from that rule and reads only the fields whose
+text has changed, so the rest stays exactly as it was, along with anything that has no field.
+"""
 
 import json
-from typing import Any
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 from fullstop.common import files
-from fullstop.errors import Problem
+from fullstop.errors import Problem, invalid
 
-_RULE_TEXT = ("daily_budget_usd", "timezone", "schedule", "webhook")
-_RULE_DATA = ("inputs", "daily_cap", "reuse_seconds", "history")
-_STEP_TEXT = ("name", "kind", "system", "prompt")
-_STEP_DATA = ("max_tokens", "timeout_seconds", "schema", "fallback_on", "messages")
-_STEP_LINES = ("models", "images", "files")
+from .forms import Fields, as_sent
+
 Json = dict[str, Any]
-Fields = dict[str, str]
 
 
-def to_fields(rule: Json) -> Fields:
-    def data(value: Any, name: str) -> str:
-        if name == "messages" and isinstance(value, str):
-            return value
-        indent = 2 if name in ("inputs", "schema", "messages") else None
-        return (
-            ""
-            if value is None or (name == "inputs" and not value)
-            else json.dumps(value, ensure_ascii=False, indent=indent)
-        )
+@dataclass(frozen=True)
+class _Kind:
+    """How a value is written in its field, and read from it."""
 
-    fields = {name: str(rule.get(name, "")) for name in _RULE_TEXT} | {
-        "paused": "on" * rule.get("paused", False)
-    }
-    fields |= {name: data(rule.get(name), name) for name in _RULE_DATA}
-    for i, step in enumerate(rule["steps"]):
-        fields |= {f"steps.{i}.{name}": step.get(name) or "" for name in _STEP_TEXT}
-        fields |= {f"steps.{i}.{name}": data(step.get(name), name) for name in _STEP_DATA}
-        for name in _STEP_LINES:
-            lines = (line if isinstance(line, str) else data(line, name) for line in step.get(name) or ())
-            fields[f"steps.{i}.{name}"] = "\n".join(lines)
-    return fields
+    show: Callable[[Any], str]
+    read: Callable[[str], Any]
 
 
-def step_count(fields: Fields) -> int:
-    return next(i for i in range(len(fields) + 1) if f"steps.{i}.name" not in fields)
+def _json(value: Any, indent: int | None = None) -> str:
+    return json.dumps(value, ensure_ascii=False, indent=indent)
 
 
-def without_step(fields: Fields, removed: int) -> Fields:
-    kept = {name: value for name, value in fields.items() if not name.startswith("steps.")}
-    for new, old in enumerate(i for i in range(step_count(fields)) if i != removed):
-        names = (*_STEP_TEXT, *_STEP_DATA, *_STEP_LINES)
-        kept |= {f"steps.{new}.{name}": fields.get(f"steps.{old}.{name}", "") for name in names}
-    return kept
+def _data(text: str) -> Any:
+    try:
+        return files.parse(text, ".yaml")
+    except ValueError as error:
+        raise ValueError(f"this is neither JSON nor YAML: {error}") from None
 
 
-def to_rule(fields: Fields) -> Json:
-    errors: list[Json] = []
+def _number(text: str) -> Any:
+    text = text.strip()
+    return _data(text.replace(",", "") if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text) else text)
 
-    def parsed(field: str, text: str) -> Any:
-        if field.endswith(".messages") and text.lstrip().startswith(("{{", "{%")):
-            return text
-        try:
-            return files.parse(text, ".yaml")
-        except ValueError as error:
-            errors.append({"field": field, "message": f"this is neither JSON nor YAML: {error}"})
 
-    def section(prefix: str, texts: tuple[str, ...], data: tuple[str, ...]) -> Json:
-        given = {name: text for name in (*texts, *data) if (text := fields.get(prefix + name, "")).strip()}
-        return {
-            name: parsed(prefix + name, text)
-            if name in data
-            else text
-            if name in ("system", "prompt")
-            else text.strip()
-            for name, text in given.items()
+def _show_lines(items: list[Any]) -> str:
+    """One a line, unless the lines could not be told apart again."""
+    lines = [item if isinstance(item, str) else _json(item) for item in items]
+    plain = all(line.splitlines() == [line.strip()] and not line.startswith("[") for line in lines)
+    return "\n".join(lines) if plain else _json(items, 2)
+
+
+def _read_lines(text: str) -> Any:
+    if text.lstrip().startswith("["):
+        return _data(text)
+    return [line.strip() for line in text.split("\n") if line.strip()]
+
+
+def _read_models(text: str) -> list[Any]:
+    return [_data(arm) if isinstance(arm, str) and arm.startswith("{") else arm for arm in _read_lines(text)]
+
+
+_WORD = _Kind(str, str.strip)
+_TEXT = _Kind(str, str)
+_AMOUNT = _Kind(str, lambda text: text.strip().removeprefix("$"))
+_SWITCH = _Kind(lambda on: "on" if on else "", bool)
+_NUMBER = _Kind(lambda value: _json(value).removesuffix(".0"), _number)
+_DATA = _Kind(lambda value: _json(value, 2), _data)
+_INPUTS = _Kind(lambda inputs: _json(inputs, 2) if inputs else "", _data)
+_LIST = _Kind(_json, lambda text: _data(text if text.lstrip().startswith("[") else f"[{text}]"))
+_LINES = _Kind(_show_lines, _read_lines)
+_TURNS = _Kind(
+    lambda turns: turns if isinstance(turns, str) else _json(turns, 2),
+    lambda text: text if text.lstrip().startswith(("{{", "{%")) else _data(text),
+)
+RULE_FIELDS = {
+    "inputs": _INPUTS,
+    "daily_budget_usd": _AMOUNT,
+    **dict.fromkeys(("timezone", "schedule", "webhook"), _WORD),
+    **dict.fromkeys(("daily_cap", "reuse_seconds", "history"), _NUMBER),
+    **dict.fromkeys(("paused", "economy"), _SWITCH),
+}
+STEP_FIELDS = {
+    **dict.fromkeys(("name", "kind"), _WORD),
+    **dict.fromkeys(("system", "prompt"), _TEXT),
+    **dict.fromkeys(("max_tokens", "timeout_seconds"), _NUMBER),
+    **dict.fromkeys(("images", "files"), _LINES),
+    "models": _Kind(_show_lines, _read_models),
+    "messages": _TURNS,
+    "schema": _DATA,
+    "fallback_on": _LIST,
+}
+
+
+@dataclass
+class Section:
+    """The rule's own fields, or one step's: what they held when the form was opened, and their text now."""
+
+    kinds: Mapping[str, _Kind]
+    opened: Json = field(default_factory=dict)
+    typed: Fields = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, kinds: Mapping[str, _Kind], opened: Json) -> Self:
+        shown = {
+            name: "" if opened.get(name) is None else as_sent(kind.show(opened[name]))
+            for name, kind in kinds.items()
         }
+        return cls(kinds, opened, shown)
 
-    rule: Json = section("", _RULE_TEXT, _RULE_DATA) | {"paused": bool(fields.get("paused")), "steps": []}
-    for i in range(step_count(fields)):
-        models, images, pdfs = (
-            [line.strip() for line in fields.get(f"steps.{i}.{name}", "").split("\n") if line.strip()]
-            for name in _STEP_LINES
+    @classmethod
+    def from_fields(cls, kinds: Mapping[str, _Kind], fields: Fields, prefix: str) -> Self:
+        with suppress(ValueError, RecursionError, TypeError):
+            if isinstance(opened := json.loads(fields.get(f"{prefix}opened") or "{}"), dict):
+                cls.of(kinds, opened)
+                return cls(kinds, opened, {name: fields.get(prefix + name, "") for name in kinds})
+        raise invalid("form", "is damaged. Open the editor again")
+
+    def fields(self, prefix: str) -> Fields:
+        own = self.typed | {"opened": json.dumps(self.opened)}
+        return {prefix + name: text for name, text in own.items()}
+
+    def edits(self) -> Fields:
+        shown = self.of(self.kinds, self.opened).typed
+        return {name: text for name, text in self.typed.items() if text != shown[name]}
+
+    def document(self, prefix: str, errors: list[Json]) -> Json:
+        document = dict(self.opened)
+        for name, text in self.edits().items():
+            before = document.get(name)
+            if isinstance(before, str) and 0 < before.count("\r\n") == before.count("\n"):
+                text = text.replace("\n", "\r\n")
+            try:
+                if text.strip() or self.kinds[name] is _SWITCH:
+                    document[name] = self.kinds[name].read(text)
+                else:
+                    document.pop(name, None)
+            except ValueError as error:
+                errors.append({"field": prefix + name, "message": str(error)})
+        return document
+
+    def moved_onto(self, saved: Json, prefix: str, notes: Fields) -> Self:
+        """The same edits, made to what someone else has saved. Notes each field that they changed."""
+        before, moved, edits = self.of(self.kinds, self.opened), self.of(self.kinds, saved), self.edits()
+        for name, theirs in moved.typed.items():
+            if theirs not in (before.typed[name], self.typed[name]):
+                notes[prefix + name] = (
+                    f"Saving replaces what was saved meanwhile: {theirs[:300] or 'nothing'}"
+                    if name in edits
+                    else "This was changed while you were editing."
+                )
+        moved.typed |= edits
+        return moved
+
+
+@dataclass
+class RuleForm:
+    own: Section
+    steps: list[Section]
+    # The names of the steps that the form was opened on, some of which may have been removed from it since.
+    opened_steps: list[str]
+
+    @classmethod
+    def of(cls, rule: Json) -> Self:
+        own = Section.of(RULE_FIELDS, {name: value for name, value in rule.items() if name != "steps"})
+        steps = [Section.of(STEP_FIELDS, step) for step in rule["steps"]]
+        return cls(own, steps, [step["name"] for step in rule["steps"]])
+
+    @classmethod
+    def from_fields(cls, fields: Fields) -> Self:
+        count = next(i for i in range(len(fields) + 1) if f"steps.{i}.name" not in fields)
+        steps = [Section.from_fields(STEP_FIELDS, fields, f"steps.{i}.") for i in range(count)]
+        return cls(
+            Section.from_fields(RULE_FIELDS, fields, ""), steps, fields.get("opened_steps", "").split()
         )
-        arms = [parsed(f"steps.{i}.models", line) if line.startswith("{") else line for line in models]
-        rule["steps"].append(
-            section(f"steps.{i}.", _STEP_TEXT, _STEP_DATA)
-            | {"models": arms, "images": images, "files": pdfs or None}
-        )
-    if errors:
-        raise Problem(422, "invalid", "", errors=errors)
-    return rule
 
+    def fields(self) -> Fields:
+        fields = self.own.fields("") | {"opened_steps": " ".join(self.opened_steps)}
+        for i, step in enumerate(self.steps):
+            fields |= step.fields(f"steps.{i}.")
+        return fields
 
-def errors_by_field(problem: Problem, fields: Fields) -> Fields:
-    """Each error goes to the field whose name its path starts with. The rest go under the empty name."""
-    found: Fields = {}
-    for error in problem.extra.get("errors") or [{"field": "", "message": problem.detail}]:
-        path = error["field"]
-        field = next((name for name in fields if f"{path}.".startswith(f"{name}.")), "")
-        rest = path.removeprefix(field).lstrip(".0123456789")
-        found.setdefault(field, f"{rest}: {error['message']}" if rest else error["message"])
-    return found
+    def add_step(self) -> None:
+        self.steps.append(Section.of(STEP_FIELDS, {}))
+
+    def document(self) -> Json:
+        errors: list[Json] = []
+        rule = self.own.document("", errors)
+        rule["steps"] = [step.document(f"steps.{i}.", errors) for i, step in enumerate(self.steps)]
+        if errors:
+            raise Problem(422, "invalid", "", errors=errors)
+        return rule
+
+    def moved_onto(self, rule: Json) -> tuple["RuleForm", Fields]:
+        """The same edits, made to the rule as someone else has saved it, with a note for each field they changed."""
+        saved = RuleForm.of(rule)
+        theirs = {step.opened["name"]: step.opened for step in saved.steps}
+        # A step that they removed stays only if it was edited here.
+        steps = [step for step in self.steps if step.opened.get("name") in theirs or step.edits()]
+        added = [
+            (i, step) for i, step in enumerate(saved.steps) if step.opened["name"] not in self.opened_steps
+        ]
+        for i, step in added:
+            steps.insert(i, step)
+        notes: Fields = {}
+        own = self.own.moved_onto(saved.own.opened, "", notes)
+        for i, step in enumerate(steps):
+            name = step.opened.get("name")
+            if name in theirs:
+                steps[i] = step.moved_onto(theirs[name], f"steps.{i}.", notes)
+            if name and (name in theirs) != (name in self.opened_steps):
+                change = "added" if name in theirs else "removed"
+                notes[f"steps.{i}.name"] = f"This step was {change} while you were editing."
+        return RuleForm(own, steps, saved.opened_steps), notes

@@ -1,51 +1,146 @@
-"""Runs and batches."""
+"""Runs: the list with its filters, one run, and resuming or cancelling one or all that match."""
+
+from dataclasses import replace
 
 from fastapi import APIRouter, Request, Response
 
-from fullstop.ledger import usage
+from fullstop.errors import Problem, invalid
+from fullstop.ledger import reports, usage
 from fullstop.ledger import views as ledger_views
-from fullstop.runs import batches, reading, views
-from fullstop.runs.reading import RunFilter
+from fullstop.runs import batches, many, reading, views
+from fullstop.runs.reading import RunFilter, RunRecord
+from fullstop.store.database import Unavailable
+from fullstop.store.tables.rules import RuleLimits
 from fullstop.store.tables.runs import RunStatus
 
 from ..state import runs_of
-from .pages import page, redirect, shown_run, shown_runs
+from . import bulk, filters, zones
+from .formats import count
+from .forms import Fields, errors_by_field
+from .pages import form, link, page, redirect, report, shown_run, shown_runs
 
 router = APIRouter(prefix="/ui")
+_FILTERS = ("rule", "status", "key", "label", "since", "until", "batch")
+
+
+def _fields(request: Request) -> Fields:
+    return {name: request.query_params.get(name, "").strip() for name in _FILTERS}
+
+
+async def _wanted(request: Request) -> RunFilter:
+    """A key that no run has is taken as part of one."""
+    fields = _fields(request)
+    if fields["status"] not in ("", *RunStatus):
+        raise invalid("status", f"must be one of {', '.join(RunStatus)}")
+    period = filters.Period.of(fields, zones.of(request))
+    wanted = RunFilter(
+        rule=fields["rule"] or None,
+        status=RunStatus(fields["status"]) if fields["status"] else None,
+        key=fields["key"] or None,
+        batch=fields["batch"] or None,
+        labels=filters.labels(fields["label"]),
+        since=period.since,
+        until=period.until,
+    )
+    if wanted.key:
+        exact, _ = await runs_of(request).database.report(
+            reading.matching, RunFilter(key=wanted.key), 1, None
+        )
+        return wanted if exact else replace(wanted, key=None, key_part=wanted.key)
+    return wanted
 
 
 @router.get("/runs")
-async def runs_page(
-    request: Request,
-    rule: str = "",
-    status: str = "",
-    key: str = "",
-    batch: str = "",
-    cursor: str | None = None,
-) -> Response:
-    wanted = RunFilter(
-        rule or None, next((s for s in RunStatus if s == status), None), key or None, batch or None
-    )
+async def runs_page(request: Request, cursor: str | None = None) -> Response:
+    fields = _fields(request)
+    shared = {"fields": fields, "presets": filters.presets(zones.of(request))}
+    try:
+        wanted = await _wanted(request)
+    except Unavailable:
+        raise
+    except Problem as problem:
+        return page(request, "runs", 422, errors=errors_by_field(problem, fields), **shared)
     rows, cursor = await runs_of(request).database.report(reading.page, wanted, 50, cursor)
-    return page(request, "runs", runs=await shown_runs(request, rows), next=cursor)
+    runs = await shown_runs(request, rows)
+    return page(request, "runs", errors={}, runs=runs, next=cursor, key_part=wanted.key_part, **shared)
+
+
+def _list_address(request: Request) -> str:
+    return link("/ui/runs", _fields(request))
+
+
+@router.get("/runs/resume")
+async def ask_to_resume_all(request: Request) -> Response:
+    return await bulk.ask_to_resume(request, await _wanted(request), _list_address(request))
+
+
+@router.post("/runs/resume")
+async def resume_all(request: Request) -> Response:
+    wanted, as_of = await _wanted(request), await bulk.as_of(request)
+    tally = await many.resume_matching(runs_of(request), wanted, as_of=as_of)
+    return bulk.report_resumed(redirect(_list_address(request)), tally)
+
+
+@router.get("/runs/cancel")
+async def ask_to_cancel_all(request: Request) -> Response:
+    return await bulk.ask_to_cancel(request, await _wanted(request), _list_address(request))
+
+
+@router.post("/runs/cancel")
+async def cancel_all(request: Request) -> Response:
+    wanted, as_of = await _wanted(request), await bulk.as_of(request)
+    tally = await many.cancel_matching(runs_of(request), wanted, as_of=as_of)
+    return report(redirect(_list_address(request)), f"Cancelled {count(tally.done, 'run')}", tone="plain")
 
 
 @router.get("/runs/{run_id}")
 async def run_page(run_id: str, request: Request) -> Response:
     service = runs_of(request)
-    run = await shown_run(request, await service.get(run_id))
+    record, rules = await service.get(run_id), service.runtime.rules
+    row = record.run
+    rule = await service.database.read(lambda tx: tx.get(RuleLimits, row.rule_id))
+    current = None if rule is None or rule.deleted else rule.version
+    plans = await rules.plans({row.version, current or row.version})
     calls, _ = await service.database.report(usage.page, usage.CallFilter(run=run_id), 1000, None)
-    return page(request, "run", run=run, calls=[ledger_views.call(call) for call in reversed(calls)])
+    health = await reports.arm_health(service.runtime, row.rule_id) if current and row.error else []
+    run = await shown_run(request, record)
+    defaults = plans[row.version].defaults if row.version in plans and not row.pruned else {}
+    return page(
+        request,
+        "run",
+        run=run,
+        calls=[ledger_views.call(call) for call in reversed(calls)],
+        defaults={name: value for name, value in defaults.items() if name not in run["inputs"]},
+        rule_deleted=current is None,
+        worst_case=bulk.worst_case(service.runtime, plans[current]) if current in plans else None,
+        health={(arm.step, f"{arm.provider}/{arm.model}"): arm for arm in health},
+    )
+
+
+async def _back_to(request: Request, record: RunRecord) -> Response:
+    """To the page that the button was on."""
+    if (await form(request)).get("on") == "rule":
+        return redirect(f"/ui/rules/{record.run.rule_id}", run=record.run.id)
+    return redirect(f"/ui/runs/{record.run.id}")
 
 
 @router.post("/runs/{run_id}/cancel")
 async def cancel_run_now(run_id: str, request: Request) -> Response:
-    return redirect(f"/ui/runs/{(await runs_of(request).cancel(run_id)).run.id}")
+    record = await runs_of(request).cancel(run_id)
+    response = await _back_to(request, record)
+    if record.run.status is RunStatus.CANCELLED:
+        return response
+    return report(response, "The run had already ended", tone="plain")
 
 
 @router.post("/runs/{run_id}/resume")
 async def resume_run_now(run_id: str, request: Request) -> Response:
-    return redirect(f"/ui/runs/{(await runs_of(request).resume(run_id)).record.run.id}")
+    service = runs_of(request)
+    record = await service.get(run_id)
+    try:
+        return await _back_to(request, (await service.resume(run_id)).record)
+    except Problem as problem:
+        return report(await _back_to(request, record), "The run was not resumed", problem.detail, "bad")
 
 
 @router.get("/batches")

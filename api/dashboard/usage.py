@@ -2,72 +2,84 @@
 
 from fastapi import APIRouter, Request, Response
 
-from fullstop.errors import Problem, invalid
+from fullstop.errors import Problem
 from fullstop.ledger import reports, rollups, usage, views
+from fullstop.store.database import Unavailable
+from fullstop.store.tables.ledger import Outcome
 
-from .. import web
 from ..routes.usage import streamed
 from ..state import runtime_of
-from .pages import page
-from .rule_form import errors_by_field
+from . import filters, zones
+from .forms import Fields, errors_by_field
+from .pages import deleted_rules, page
 
 router = APIRouter(prefix="/ui")
-_DEFAULTS = {
-    "by": "rule,tag",
-    "since": "30d",
-    "until": "",
-    "rule": "",
-    "outcome": "",
-    "label": "",
-    "tz": "UTC",
-}
+_DEFAULTS = {"by": "rule,tag", "since": "30d", "until": "", "rule": "", "outcome": "", "label": ""}
 _ROWS_SHOWN = 200
 # Excel reads a CSV as UTF-8 only if it starts with this.
 _BOM = "\ufeff"
 
 
-def _fields(request: Request) -> dict[str, str]:
+def _fields(request: Request) -> Fields:
     return {name: request.query_params.get(name, default).strip() for name, default in _DEFAULTS.items()}
 
 
-def _query(fields: dict[str, str]) -> rollups.RollupQuery:
-    tz = web.timezone(fields["tz"] or "UTC")
-    name, equals, value = fields["label"].partition("=")
-    if name and not equals:
-        raise invalid("label", "write it as name=value")
+def _asked(request: Request) -> tuple[rollups.RollupQuery, filters.Period]:
+    fields = _fields(request)
+    period = filters.Period.of(fields, zones.of(request))
     wanted = usage.CallFilter(
         rule=fields["rule"] or None,
         outcome=fields["outcome"] or None,
-        since=web.moment("since", fields["since"], tz),
-        until=web.moment("until", fields["until"], tz),
-        labels=web.checked_labels({name.strip(): value.strip()} if name else {}),
+        since=period.since,
+        until=period.until,
+        labels=filters.labels(fields["label"]),
     )
-    return rollups.RollupQuery(rollups.names_in(fields["by"]), wanted, tz)
+    return rollups.RollupQuery(rollups.names_in(fields["by"]), wanted, period.zone), period
 
 
 @router.get("/usage")
 async def usage_page(request: Request) -> Response:
     runtime, fields = runtime_of(request), _fields(request)
+    shared = {
+        "fields": fields,
+        "presets": filters.presets(zones.of(request)),
+        "outcomes": list(Outcome)[::-1],
+    }
     try:
-        query = _query(fields)
+        query, period = _asked(request)
+        found = await reports.rollup(runtime, query)
+    except Unavailable:
+        raise
     except Problem as problem:
-        return page(request, "usage", 422, fields=fields, errors=errors_by_field(problem, fields))
-    found = await reports.rollup(runtime, query)
-    ranking = await reports.model_ranking(runtime, query.wanted) if not fields["outcome"] else []
-    shown = views.rollup(found.first(_ROWS_SHOWN)) | {"count": len(found.rows)}
+        return page(request, "usage", 422, errors=errors_by_field(problem, fields), **shared)
+    ranking = [] if fields["outcome"] else await reports.model_ranking(runtime, query.wanted)
+    shown = views.rollup(found.first(_ROWS_SHOWN))
     return page(
-        request, "usage", fields=fields, errors={}, by=query.by, ranking=ranking[:_ROWS_SHOWN], **shown
+        request,
+        "usage",
+        errors={},
+        period=period,
+        by=query.by,
+        items=shown["items"],
+        count=len(found.rows),
+        total=shown["total"],
+        sums=found.total,
+        ranking=ranking[:_ROWS_SHOWN],
+        ranked=len(ranking),
+        deleted=await deleted_rules(request, (arm.rule for arm in ranking[:_ROWS_SHOWN])),
+        **shared,
     )
 
 
 @router.get("/rollups.csv")
 async def rollups_csv(request: Request) -> Response:
-    query = _query(_fields(request))
+    query, period = _asked(request)
     found = await reports.rollup(runtime_of(request), query)
-    return await streamed("rollups", reports.rollup_csv(found), _BOM)
+    return await streamed(f"usage-{period.file_name()}", reports.rollup_csv(found), _BOM)
 
 
 @router.get("/calls.csv")
 async def calls_csv(request: Request) -> Response:
-    wanted = _query(_fields(request)).wanted
-    return await streamed("calls", reports.calls_csv(runtime_of(request), wanted, None, None), _BOM)
+    query, period = _asked(request)
+    lines = reports.calls_csv(runtime_of(request), query.wanted, None, None)
+    return await streamed(f"calls-{period.file_name()}", lines, _BOM)

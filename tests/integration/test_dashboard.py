@@ -1,53 +1,25 @@
-"""The dashboard, in real Chromium."""
+"""The dashboard's pages, in real Chromium."""
 
-import os
 import re
-import shutil
 import threading
+import uuid
+from datetime import datetime
+from zoneinfo import ZoneInfo
 
 import httpx
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from tests.conftest import serve_only
 from tests.harness import until
-from tests.harness.replies import answer, cut_off, picture
-from tests.harness.stack import KEY, step
+from tests.harness.browser import button, signed_in
+from tests.harness.replies import answer, cut_off, failure, picture
+from tests.harness.stack import KEY, PRICE, step
+from tests.harness.tls_proxy import tls_proxy
 
 from .test_batches import send, settled
 
 pytestmark = serve_only
-CHROMIUM = os.environ.get("CHROMIUM") or next(
-    filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
-)
 HOSTILE = '<img src=x onerror="document.title=1"><script>document.title=1</script>'
-expect.set_options(timeout=20_000)
-
-
-@pytest.fixture
-def page(app):
-    if not CHROMIUM:
-        pytest.skip("Chromium is not installed")
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=CHROMIUM).new_page(base_url=app.url)
-        requested, complaints = [], []
-        page.on("request", lambda request: requested.append(request.url))
-        page.on("pageerror", lambda error: complaints.append(error))
-        page.on(
-            "console",
-            lambda message: "Content Security Policy" in message.text and complaints.append(message.text),
-        )
-        page.on("dialog", lambda dialog: dialog.accept())
-        page.goto("/")
-        page.get_by_label("API key").fill("wrong")
-        page.keyboard.press("Enter")
-        expect(page.get_by_role("alert")).to_contain_text("not this server's API key")
-        page.get_by_label("API key").fill(KEY)
-        page.keyboard.press("Enter")
-        expect(page.get_by_role("heading", name="Overview")).to_be_visible()
-        yield page
-    assert all(url.startswith(app.url) for url in requested)
-    assert complaints == []
 
 
 def test_from_a_new_rule_through_one_success_and_one_truncation(app, provider, page):
@@ -59,15 +31,15 @@ def test_from_a_new_rule_through_one_success_and_one_truncation(app, provider, p
     page.get_by_role("link", name="Rules", exact=True).click()
     page.get_by_role("link", name="New rule").click()
     page.get_by_label("Id", exact=True).fill("from-the-form")
-    page.get_by_label("Models").fill("nowhere/model")
+    page.get_by_label("Models", exact=True).fill("nowhere/model")
     page.get_by_label("Prompt", exact=True).fill("Write about\n{{ inputs.product }}.")
     page.get_by_label("Max tokens").fill("400")
     page.keyboard.press("Enter")
-    expect(page.get_by_label("Models")).to_have_accessible_description(
-        re.compile("unknown provider 'nowhere'")
+    expect(page.get_by_label("Models", exact=True)).to_have_accessible_description(
+        re.compile("Unknown provider 'nowhere'")
     )
-    expect(page.get_by_label("Models")).to_be_focused()
-    page.get_by_label("Models").fill(model.model)
+    expect(page.get_by_label("Models", exact=True)).to_be_focused()
+    page.get_by_label("Models", exact=True).fill(model.model)
     page.get_by_role("button", name="Save").click()
 
     page.get_by_role("button", name="Generate now").click()
@@ -88,81 +60,155 @@ def test_from_a_new_rule_through_one_success_and_one_truncation(app, provider, p
     page.get_by_role("button", name="Resume").click()
     expect(page.locator("main")).to_contain_text("Mended.")
 
-    page.get_by_role("link", name="Usage").click()
+    page.get_by_role("link", name="Usage", exact=True).click()
     expect(page.locator("main")).to_contain_text("text:truncated")
     with page.expect_download() as download:
-        page.get_by_role("link", name="Calls CSV").click()
+        button(page, "Calls CSV").click()
     assert "text:truncated" in download.value.path().read_text()
     page.get_by_role("button", name="Sign out").click()
     page.goto("/ui/runs")
     expect(page.get_by_label("API key")).to_be_visible()
 
 
-def test_pictures_show_runs_cancel_and_no_page_overflows_a_phone(app, provider, page):
+def test_pictures_show_and_a_phone_has_cost_and_status_on_screen(app, provider, page):
     painter = provider.script(picture(b'<svg xmlns="http://www.w3.org/2000/svg" width="900" height="9"/>'))
     painter.replies[0].body["output_format"] = "svg"
-    slow = provider.script(answer(hold=threading.Event()))
-    rule = app.rule(step(painter, name="picture", kind="image"), step(slow))
-    run = app.generate(rule, key="k" * 200)
-    until(lambda: slow.count)
+    rule = app.rule(step(painter, name="p" * 64, kind="image"), id=uuid.uuid4().hex * 2, daily_cap=9)
+    run = app.run(rule, key="k" * 200, labels={"customer": "c" * 200})
     page.goto(f"/ui/runs/{run['id']}")
     expect(page.locator(".pictures img")).to_have_js_property("naturalWidth", 900)
-    page.get_by_role("button", name="Cancel run").click()
-    expect(page.locator("h1")).to_contain_text("cancelled")
 
-    batch_id = send(app, app.rule(step(provider.script(cut_off()))), 50)["batch_id"]
+    batch_id = send(app, app.rule(step(provider.script(cut_off()))), 3)["batch_id"]
     settled(app, batch_id)
     page.set_viewport_size({"width": 360, "height": 700})
-    for path in (
-        "rules",
-        f"rules/{rule}",
-        f"rules/{rule}/edit",
-        "runs",
-        f"runs/{run['id']}",
-        "batches",
-        "usage",
-        "../",
-    ):
+    pages = ("../", "trouble", "rules", "runs", "runs/resume", "usage", "budgets", "keys", "submissions")
+    for path in (*pages, f"rules/{rule}", f"rules/{rule}/edit", f"runs/{run['id']}"):
         assert page.goto(f"/ui/{path}").ok
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360, path
-    expect(page.locator("main")).to_contain_text("all billed, and none was usable")
-    page.goto(f"/ui/batches/{batch_id}")
-    expect(page.locator("main")).to_contain_text("paused itself")
-    page.get_by_role("button", name="Cancel batch").click()
-    expect(page.locator("h1")).to_contain_text("finished")
+        too_wide = "all => all.filter(box => box.scrollWidth > box.clientWidth).length"
+        assert page.eval_on_selector_all("html, .scroll, .figures dd", too_wide) == 0, path
 
 
-def test_saving_the_editor_untouched_changes_nothing(app, page):
-    arm = {
-        "model": "openai/x",
-        "effort": "low",
-        "price": {"input": "1.5", "output": "2"},
-        "params": {"stop": ["\n"]},
-    }
-    first = step(
-        arm,
-        "openai/y",
-        prompt="\n  Two\nlines ",
-        system="s",
-        schema={},
-        fallback_on=[],
-        max_tokens={"items": "inputs.n"},
-    )
-    rule = app.rule(
-        first,
-        step("openai/z", name="p", kind="image", images=["{{ inputs.photo }}"]),
-        step("openai/z", name="chat", prompt=None, messages="{{ inputs.chat }}", files=["{{ inputs.pdf }}"]),
-        step("openai/z", name="shots", messages=[{"role": "user", "content": "A #1 {{ inputs.s }}\n"}]),
-        inputs={"n": 2, "s": "007"},
-        daily_cap=0,
-    )
-    before = app.get(f"/rules/{rule}")
-    page.goto(f"/ui/rules/{rule}/edit")
-    page.get_by_role("button", name="Add a step").click()
-    page.get_by_role("button", name="Remove").last.click()
-    page.get_by_role("button", name="Save").click()
-    expect(page.get_by_role("heading", name="Inputs")).to_be_visible()
-    assert app.get(f"/rules/{rule}") | {"updated_at": None} == before | {"updated_at": None}
+def test_trouble_is_live_and_an_arm_has_one_verdict_and_remedy_everywhere(start, provider, browser):
+    app = start()
+    cut = {"model": provider.script(cut_off(output=50)).model, "price": PRICE, "max_tokens": 50}
+    useless = app.rule(step(cut, max_tokens=9000), id="useless")
+    gone = app.rule(step(provider.script(cut_off())), id="gone")
+    missing = app.rule(step(provider.script(failure(404, "No such model."))), id="missing")
+    app.run(app.rule(step(provider.script(answer())), id="capped", daily_cap=1))
+    runs = {rule: [app.run(rule) for _ in range(3)] for rule in (useless, gone, missing)}
+    app.http.delete(f"/rules/{gone}")
+    with signed_in(browser, app.url) as page:
+        troubles = page.locator(".card", has_text="What fails next").locator("li")
+        expect(troubles).to_have_text(
+            [re.compile(words) for words in ("capped.*used up", "missing.*failing", "useless.*useless")]
+        )
+        remedy = "Raise max_tokens on the arm"
+        expect(troubles.last).to_contain_text(remedy)
+        troubles.last.get_by_role("link").click()
+        expect(page.locator("#arms .badge")).to_have_text("useless")
+        expect(page.locator("#arms")).to_contain_text(remedy)
+        expect(page.locator("#result")).to_contain_text("on this arm, not on the step")
+        page.get_by_role("link", name="Change it", exact=True).click()
+        expect(page.get_by_label("Models", exact=True)).to_be_focused()
+        page.goto("/ui/usage")
+        expect(page.get_by_role("row", name="100% error")).to_contain_text("failing")
+        expect(page.get_by_role("row", name="useless / caption")).to_contain_text("useless")
+
+        page.goto(f"/ui/runs/{runs[gone][0]['id']}")
+        expect(page.locator("main")).to_contain_text("rule was deleted")
+        assert button(page, "Resume").count() == page.locator(f'a[href="/ui/rules/{gone}"]').count() == 0
+        page.goto(f"/ui/rules/{gone}")
+        expect(page.locator("h1")).to_have_text("This rule was deleted")
+        app.rule(step(provider.script(answer())), id=gone)
+        page.reload()
+        expect(page.locator("#result")).to_contain_text("Nothing has been generated yet")
+
+
+def test_times_follow_the_browser_until_another_zone_is_chosen(app, provider, browser):
+    rule = app.rule(step(provider.script(answer())))
+    created = datetime.fromisoformat(app.run(rule, key="only-keyed")["created_at"])
+    with signed_in(browser, app.url, timezone_id="America/Los_Angeles") as page:
+        for zone in ("America/Los_Angeles", "Asia/Kathmandu"):
+            local = created.astimezone(ZoneInfo(zone))
+            page.goto(f"/ui/rules/{rule}")
+            expect(page.locator("#result time")).to_contain_text(f"{local:%H:%M}")
+            page.goto(f"/ui/usage?rule={rule}&by=hour")
+            expect(page.locator("tbody time").first).to_contain_text(f"{local:%H}:00")
+            for name in ("From", "To"):
+                page.get_by_label(name, exact=True).fill(f"{local:%Y-%m-%d}")
+            with page.expect_download() as download:
+                button(page, "Calls CSV").click()
+            assert download.value.suggested_filename == f"calls-{local:%Y-%m-%d}-to-{local:%Y-%m-%d}.csv"
+            assert "only-keyed" in download.value.path().read_text()
+            page.locator(".menu summary").click()
+            page.get_by_label("Show times in").fill("Asia/Kathmandu")
+            button(page, "Use this zone").click()
+            expect(page.locator(".menu summary")).to_have_text("Asia/Kathmandu")
+
+
+def test_a_list_of_runs_refreshes_in_place(app, provider, page):
+    model = provider.script(answer(hold=(go := threading.Event())))
+    rule = app.rule(step(model), inputs={"product": "a gold cup"})
+    app.generate(rule, labels={"customer": "Acme, Inc."})
+    page.goto(f"/ui/runs?rule={rule}&label=customer=Acme, Inc.&since=today")
+    page.get_by_label("Key").fill("half typed")
+    go.set()
+    expect(page.locator("tbody .badge")).to_have_text("succeeded")
+    expect(page.get_by_label("Key")).to_have_value("half typed")
+    page.get_by_role("link", name=rule).click()
+    expect(page.locator("main")).to_contain_text("a gold cup")
+
+
+def test_a_customers_budget_shows_spent_and_held_apart(app, provider, page):
+    customer, model = uuid.uuid4().hex, provider.script(answer(), answer(hold=threading.Event()))
+    page.get_by_role("link", name="Budgets", exact=True).click()
+    page.get_by_label("Label", exact=True).fill(label := f"team{customer[:8]}")
+    page.get_by_label("Value").fill(customer)
+    page.get_by_label("Amount in USD").fill("$2")
+    button(page, "Set the budget").click()
+    expect(page.locator("#done")).to_be_visible()
+    rule = app.rule(step(model, max_tokens=1000))
+    app.run(rule, labels={label: customer})
+    run = app.generate(rule, labels={label: customer})
+    until(lambda: model.count == 2)
+    app.post(f"/runs/{run['id']}/cancel")
+    page.reload()
+    budget = page.locator("li", has_text=customer[-20:])
+    expect(budget).to_contain_text("$0.0030 of $2.00")
+    expect(budget).to_contain_text(re.compile(r"This month in \S+ · \$0.10\d\d more is held"))
+    budget.get_by_role("button", name="Remove").click()
+    expect(page.locator("#done")).to_contain_text("removed")
+    assert app.http.get(f"/budgets/{label}/{customer}").status_code == 404
+
+
+def test_a_key_is_shown_once_and_its_holder_sees_only_what_it_may_do(app, provider, browser, page):
+    rule = app.rule(step(provider.script(cut_off())), webhook=f"{provider.url}/hook-secret")
+    app.run(rule)
+    page.get_by_role("link", name="Keys").click()
+    page.get_by_label("Name").fill(name := uuid.uuid4().hex)
+    page.get_by_label("Scope").select_option("read")
+    button(page, "Make the key").dblclick()
+    secret = page.locator("#secret").inner_text()
+    with signed_in(browser, app.url, secret) as reader:
+        reader.goto(f"/ui/rules/{rule}")
+        expect(reader.locator("#result")).to_contain_text("Truncated")
+        assert reader.locator("main button").count() == reader.get_by_role("link", name="Edit").count() == 0
+        assert "hook-secret" not in reader.content()
+        page.reload()
+        assert secret not in page.content()
+        page.get_by_role("row", name=name).get_by_role("button", name="Revoke").click()
+        expect(page.locator("#done")).to_contain_text("revoked")
+        reader.reload()
+        expect(reader.get_by_label("API key")).to_be_visible()
+
+
+def test_signing_in_and_generating_behind_a_tls_proxy(app, provider, browser, tmp_path):
+    rule = app.rule(step(provider.script(answer("Through the proxy."))))
+    with tls_proxy(app.port, tmp_path) as url, signed_in(browser, url, ignore_https_errors=True) as page:
+        assert [c["secure"] for c in page.context.cookies() if c["name"] == "fullstop_session"] == [True]
+        page.goto(f"/ui/rules/{rule}")
+        button(page, "Generate now").click()
+        expect(page.locator("#result pre")).to_have_text("Through the proxy.")
 
 
 def test_a_request_from_another_site_does_nothing(app, provider):

@@ -168,13 +168,23 @@ function morph(old, fresh) {
 
 // ---- Suggestions for a field that holds one value a line ----
 
-document.addEventListener("change", ({ target }) => {
+document.addEventListener("change", ({ target }) => addLine(target));
+document.addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || !event.target.dataset.addsTo) return;
+  event.preventDefault();
+  addLine(event.target);
+});
+
+function addLine(target) {
   const lines = target.dataset.addsTo && document.getElementById(target.dataset.addsTo);
   if (!lines || !target.value) return;
   lines.value = `${lines.value.trimEnd()}\n${target.value}`.trimStart();
   lines.rows = Math.max(lines.rows, lines.value.split("\n").length);
   target.value = "";
-});
+}
+
+// Reloading a page that shows a secret must not send its form again.
+if (document.querySelector(".secret")) history.replaceState(null, "");
 
 settleButtons();
 follow();

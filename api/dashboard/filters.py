@@ -1,0 +1,83 @@
+"""The filters that runs and usage share: a period in the viewer's zone, and labels."""
+
+import re
+from dataclasses import dataclass
+from datetime import date, timedelta
+
+from fullstop.common import clock
+from fullstop.errors import invalid
+
+from .. import web
+from .forms import Fields
+
+
+def today(zone: str) -> date:
+    return clock.to_datetime(clock.now(), zone).date()
+
+
+def presets(zone: str) -> dict[str, Fields]:
+    first = today(zone).replace(day=1)
+    last_month = f"{first - timedelta(days=1):%Y-%m}"
+    spans = {
+        "Today": ("today", ""),
+        "7 days": ("7d", ""),
+        "30 days": ("30d", ""),
+        "This month": (f"{first:%Y-%m}", ""),
+        "Last month": (last_month, last_month),
+    }
+    return {name: {"since": since, "until": until} for name, (since, until) in spans.items()}
+
+
+@dataclass
+class Period:
+    zone: str
+    since: int | None
+    until: int | None  # The first moment after it.
+
+    @classmethod
+    def of(cls, fields: Fields, zone: str) -> "Period":
+        """Both of the named days count, and `7d` is today and the six whole days before it."""
+        since, until = _moment("since", fields, zone), _moment("until", fields, zone)
+        if since is not None and until is not None and until <= since:
+            raise invalid("until", "comes before the start")
+        return cls(zone, since, until)
+
+    def words(self) -> str:
+        start = "The start" if self.since is None else self._edge(self.since, self.since)
+        end = "now" if self.until is None else self._edge(self.until, self.until - 1)
+        return start if start == end else f"{start} to {end}"
+
+    def _edge(self, moment: int, inside: int) -> str:
+        local, day = clock.to_datetime(moment, self.zone), clock.to_datetime(inside, self.zone)
+        if moment == clock.midnight(local.date(), self.zone):
+            return f"{day.day} {day:%b %Y}"
+        return f"{local.day} {local:%b %Y, %H:%M}"
+
+    def file_name(self) -> str:
+        start = "start" if self.since is None else clock.day_of(self.since, self.zone)
+        return f"{start}-to-{clock.day_of((self.until or clock.now()) - 1, self.zone)}"
+
+
+def _moment(name: str, fields: Fields, zone: str) -> int | None:
+    text = fields[name].lower()
+    if text in ("", "now"):
+        return None
+    if text == "yesterday":
+        text = str(today(zone) - timedelta(days=1))
+    elif (days := re.fullmatch(r"([1-9]\d{0,3}) ?d(ays?)?", text, re.ASCII)) and name == "since":
+        text = str(today(zone) - timedelta(days=int(days[1]) - 1))
+    try:
+        return clock.parse_moment(text, zone, end=name == "until")
+    except ValueError:
+        raise invalid(name, "write a date such as 2027-01-31, a month such as 2027-01, today or 7d") from None
+
+
+def labels(text: str) -> dict[str, str]:
+    """From `customer=acme, plan=pro`. A comma that no name and `=` follow belongs to the value."""
+    found = {}
+    for pair in re.split(r",\s*(?=[\w-]{1,64}=)", text) if text else ():
+        name, _, value = pair.partition("=")
+        if not value.strip():
+            raise invalid("label", "write a name and a value, as in customer=acme")
+        found[name.strip()] = value.strip()
+    return web.checked_labels(found)

@@ -1,0 +1,29 @@
+"""What every form needs: text as browsers send it, and errors beside their fields."""
+
+import re
+
+from fullstop.errors import Problem
+
+Fields = dict[str, str]
+
+
+def as_sent(text: str) -> str:
+    """What `pages.form` gives for a field that was drawn with this text and left alone."""
+    return re.sub(r"\r\n?", "\n", text).replace("\x00", "\ufffd")
+
+
+def errors_by_field(problem: Problem, fields: Fields) -> Fields:
+    """Each error goes to the field whose name its path starts with. The rest go under the empty name."""
+    found: Fields = {}
+    for error in problem.extra.get("errors") or [{"field": "", "message": problem.detail}]:
+        path, message = error["field"], error["message"]
+        field = next((name for name in fields if f"{path}.".startswith(f"{name}.")), "")
+        rest = path.removeprefix(field).lstrip(".0123456789")
+        found.setdefault(field, f"{rest}: {message}" if rest else as_sentence(message))
+    return found
+
+
+def as_sentence(message: str) -> str:
+    """A message that starts with a name, such as max_tokens or openai/gpt-5, keeps that name's case."""
+    opening = message[:1].upper() if re.match(r"[a-z]+[ ;,]", message) else message[:1]
+    return opening + message[1:] + ("." if message[-1:].isalnum() else "")

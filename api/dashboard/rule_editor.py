@@ -1,0 +1,129 @@
+"""Creating, editing and deleting a rule."""
+
+import json
+
+from fastapi import APIRouter, Request, Response
+
+from fullstop.common import jsontext, sizes
+from fullstop.errors import Problem, invalid
+from fullstop.providers.prices import listed_models
+from fullstop.rules import stored
+from fullstop.rules.schema import Rule
+from fullstop.settings import Settings
+from fullstop.store.tables.rules import StoredRule
+
+from ..state import runtime_of
+from .forms import Fields, errors_by_field
+from .pages import form, page, redirect, report
+from .rule_form import RuleForm
+from .rules import stored_rule
+
+router = APIRouter(prefix="/ui")
+# A cloud's price list has every maker's models, but these wires reach only one maker's.
+_MAKERS = {"anthropic": "claude", "gemini": "gemini"}
+
+
+@router.get("/new-rule")
+async def new_rule_page(request: Request) -> Response:
+    return _editor(request, None, RuleForm.of({"steps": [{"name": "text"}]}), {"id": ""})
+
+
+@router.get("/rules/{rule_id}/edit")
+async def edit_rule_page(rule_id: str, request: Request) -> Response:
+    row = await stored_rule(request, rule_id)
+    return _editor(request, rule_id, RuleForm.of(json.loads(row.spec)), {"etag": stored.etag(row)})
+
+
+@router.post("/new-rule")
+async def create_rule(request: Request) -> Response:
+    return await _submit(request, None)
+
+
+@router.post("/rules/{rule_id}/edit")
+async def edit_rule(rule_id: str, request: Request) -> Response:
+    return await _submit(request, rule_id)
+
+
+async def _submit(request: Request, rule_id: str | None) -> Response:
+    fields = await form(request)
+    draft = RuleForm.from_fields(fields)
+    identity = {"id": fields.get("id", "").strip(), "etag": fields.get("etag", "")}
+    if "add_step" in fields:
+        draft.add_step()
+        return _editor(request, rule_id, draft, identity, focus=f"steps.{len(draft.steps) - 1}.name")
+    if "remove_step" in fields:
+        draft.steps = [step for i, step in enumerate(draft.steps) if str(i) != fields["remove_step"]]
+        return _editor(request, rule_id, draft, identity)
+    target = rule_id or identity["id"]
+    try:
+        row = await _save(request, target, draft, identity["etag"])
+        if row and rule_id is None:
+            raise invalid("id", "a rule with this id exists already")
+    except Problem as problem:
+        errors = errors_by_field(problem, draft.fields() | identity)
+        return _editor(request, rule_id, draft, identity, problem.status, errors=errors)
+    if row is None:
+        return report(redirect(f"/ui/rules/{target}"), "The rule was saved")
+    if row.deleted:
+        return _editor(request, rule_id, draft, {"etag": ""}, 412, conflict="deleted")
+    draft, notes = draft.moved_onto(json.loads(row.spec))
+    return _editor(request, rule_id, draft, {"etag": stored.etag(row)}, 412, conflict="changed", notes=notes)
+
+
+async def _save(request: Request, rule_id: str, draft: RuleForm, etag: str) -> StoredRule | None:
+    """Saves nothing, and gives the stored rule, if that is no longer what the form was opened on."""
+    runtime, document = runtime_of(request), draft.document()
+    if len(jsontext.dumps(document)) > sizes.RULE_BYTES:
+        raise Problem(413, "too_large", f"A rule may be {sizes.RULE_BYTES >> 20} MiB at most.")
+    try:
+        await runtime.rules.put(rule_id, document, _unchanged_since(etag))
+    except Problem as problem:
+        row = await runtime.database.read(lambda tx: tx.get(StoredRule, rule_id))
+        if problem.status != 412 or row is None:
+            raise
+        # A form that was sent twice finds its own rule there.
+        if row.deleted or json.loads(row.spec) != Rule.model_validate(document).document():
+            return row
+    return None
+
+
+def _unchanged_since(etag: str) -> stored.Precondition:
+    return stored.Precondition(if_match=etag) if etag else stored.Precondition(must_be_new=True)
+
+
+def _editor(
+    request: Request,
+    rule_id: str | None,
+    draft: RuleForm,
+    identity: Fields,
+    status: int = 200,
+    **more: object,
+) -> Response:
+    values = {
+        "fields": draft.fields() | identity,
+        "steps": len(draft.steps),
+        "errors": {},
+        "notes": {},
+    } | more
+    models = _model_names(runtime_of(request).settings)
+    return page(request, "rule_editor", status, rule_id=rule_id, models=models, **values)
+
+
+def _model_names(settings: Settings) -> list[str]:
+    """Of the providers that have a key here. The keys may all be with the workers, and then any will do."""
+    priced = [provider for provider in settings.providers.values() if provider.price_list]
+    usable = [provider for provider in priced if not provider.missing_setting()] or priced
+    names = (
+        f"{provider.name}/{model}"
+        for provider in usable
+        for model in listed_models(provider)
+        if _MAKERS.get(provider.wire, "") in model
+    )
+    return list(dict.fromkeys([*settings.prices, *names]))
+
+
+@router.post("/rules/{rule_id}/delete")
+async def delete_rule(rule_id: str, request: Request) -> Response:
+    await stored_rule(request, rule_id)
+    await runtime_of(request).database.write(stored.delete, rule_id)
+    return report(redirect("/ui/rules"), f"The rule {rule_id} was deleted", "Its runs and usage stay.")
