@@ -64,7 +64,7 @@ class _Admission:
         self.new_keys: dict[str, IdempotencyKey] = {}
         self.markers = tx.fetch(Marker, (r.job_id for r in requests))
         self.records = reading.by_id(tx, self._run_ids(requests))
-        self._read_counters()
+        self._read_counters(requests)
 
     def _run_ids(self, requests: list[RunRequest]) -> list[str]:
         """Of the runs that may be the answer to a request."""
@@ -73,7 +73,7 @@ class _Admission:
         ids += [run_id for r in requests if r.answers and (run_id := r.answered_by)]
         return ids + [r.run_id for r in requests if self.tx.replay]
 
-    def _read_counters(self) -> None:
+    def _read_counters(self, requests: list[RunRequest]) -> None:
         rules = self.rules.values()
         if any(rule.daily_cap is not None for rule in rules):
             today = {counters.rule_day(rule.id, rule.timezone, self.now) for rule in rules}
@@ -81,7 +81,13 @@ class _Admission:
         budgeted = [
             budget for rule in rules for budget in budgets.of_rule(rule, self.global_budget, self.now)
         ]
+        labels = {jsontext.dumps(r.labels) for r in requests if r.labels and not r.held}
+        self.work.counters.labels.load(labels, lock=False)
+        budgeted += [budget for text in labels for budget in self._budgets_of(text)]
         self.work.counters.read([budget.counter_id for budget in budgeted])
+
+    def _budgets_of(self, labels: str) -> list[budgets.Budget]:
+        return budgets.of_labels(self.work.counters.labels[labels], self.now)
 
     def answer(self, request: RunRequest) -> Answer:
         if record := self.records.get(request.run_id):
@@ -174,9 +180,9 @@ class _Admission:
             if self.work.counters[run.day].runs - freed >= rule.daily_cap:
                 raise refusal("daily_cap", daily_cap.message(rule))
         if request.worst_case is not None:
-            for budget in budgets.of_rule(rule, self.global_budget, self.now):
+            for budget in self._budgets_of(run.labels) + budgets.of_rule(rule, self.global_budget, self.now):
                 if message := budget.refusal(request.worst_case, self.work.counters[budget.counter_id]):
-                    raise refusal("daily_budget", message)
+                    raise refusal(budget.error.code, message)
 
     def _replace(self, earlier: Run, successor: Run) -> None:
         """Whichever run takes its place, a second resume must find that one."""
