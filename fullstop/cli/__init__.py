@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from fullstop.cli import apply, generate, keys, ledger, processes, rules, upkeep
+from fullstop.cli import apply, budgets, generate, keys, ledger, processes, rules, upkeep
 from fullstop.cli.output import printable
 from fullstop.common.environment import export_dotenv
 from fullstop.errors import FullstopError
@@ -26,6 +26,7 @@ for command in (
         generate.cancel,
         generate.resume,
         ledger.usage,
+        budgets.budgets,
         rules.probe,
     ),
     *(upkeep.doctor, upkeep.prune),
