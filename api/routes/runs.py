@@ -24,11 +24,12 @@ DryRun = Annotated[bool, Query(description="Only count the runs.")]
 
 @router.get("/rules/{rule_id}/status", response_model=results.Status, openapi_extra=takes(None, "key"))
 async def status(rule_id: str, request: Request) -> Response:
-    """The marker, with the live or latest run."""
+    """The marker, with the live or latest run, and the run that waits for the live one."""
     record = await runs_of(request).latest(rule_id, request.query_params.get("key"))
     generating_at = clock.rfc3339(record.run.created_at) if record and record.is_live else None
     shown = await run_view(request, record) if record else None
-    return web.answer({"rule_id": rule_id, "generating_at": generating_at, "run": shown})
+    waiting = await run_view(request, record.next) if record and record.next else None
+    return web.answer({"rule_id": rule_id, "generating_at": generating_at, "run": shown, "next": waiting})
 
 
 @router.post(

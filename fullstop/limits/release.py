@@ -59,6 +59,7 @@ _FIRST_NEEDS = select(
 class Released:
     jobs: list[Job]
     any_waiting: bool
+    any_next: bool = False  # True if a run waits for an earlier one.
 
 
 def release(tx: Tx, settings: Settings) -> Released:
@@ -90,7 +91,7 @@ def release(tx: Tx, settings: Settings) -> Released:
         jobs.append(Job.of(run, work.now))
     tx.update(stored.values(), Waits.released)
     work.close()
-    return Released(jobs, any_waiting=True)
+    return Released(jobs, any_waiting=True, any_next=lines.NEXT_RUNS in waiting)
 
 
 class _Chooser:
@@ -122,6 +123,8 @@ class _Chooser:
                 return self._for_arms(line, listed.split())
             case LineKind.BUDGET | LineKind.LABEL, _ if line in self.budgets:
                 return self._for_budget(line, self.budgets[line])
+            case LineKind.EARLIER_RUN, _:
+                return []  # They need a marker first, which `next_runs` gives them.
         # The line of retries, or one whose limit is gone.
         return self._head(line, _AT_ONCE)
 

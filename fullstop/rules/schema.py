@@ -168,6 +168,7 @@ class Rule(Strict):
     schedule: Annotated[str, StringConstraints(max_length=200)] | None = None
     paused: bool = False
     economy: bool = False
+    on_conflict: Literal["refuse", "queue_latest"] = "refuse"
     webhook: Annotated[Url, StringConstraints(max_length=2000)] | None = None
     reuse_seconds: Annotated[int, Field(ge=0, le=10**9)] = 0
     history: Annotated[int, Field(ge=0, le=100, strict=True)] = 0

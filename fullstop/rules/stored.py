@@ -97,6 +97,7 @@ def _row_for(rule: Rule, plan: Plan, old: StoredRule | None, position: str) -> S
         timezone=rule.timezone,
         reuse_seconds=rule.reuse_seconds,
         deleted=False,
+        queues_latest=rule.on_conflict == "queue_latest",
         position=position,
         spec=jsontext.dumps(rule.document()),
         schedule=rule.schedule,

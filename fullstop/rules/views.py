@@ -26,6 +26,7 @@ def rule(row: StoredRule, plan: Plan | None, seen_reasoning: Container[str]) -> 
         **dict.fromkeys(("daily_cap", "daily_budget_usd", "schedule", "webhook")),
         "history": 0,  # A rule stored by 0.1.0 does not say.
         "economy": False,
+        "on_conflict": "refuse",
         **json.loads(row.spec),
         "version": row.version,
         "etag": stored.etag(row),

@@ -8,6 +8,7 @@ from sqlmodel import col
 from fullstop.common import clock
 from fullstop.errors import GenerationError, RunCancelledError, RunInterruptedError
 from fullstop.queues import Job
+from fullstop.runs import next_runs
 from fullstop.store.rows import columns_of
 from fullstop.store.sql import among
 from fullstop.store.tables.ledger import Call, Calls, Outcome
@@ -28,6 +29,7 @@ def cancel(tx: Tx, ids: list[str]) -> int:
     work = UnitOfWork(tx)
     live = [run for run in work.lock_runs(ids).values() if run.status in LIVE]
     calls = _calls_in_flight(tx, live)
+    next_runs.drop(work, live)
     for run in live:
         _end(work, run, calls.get(run.id), RunStatus.CANCELLED, RunCancelledError("The run was cancelled."))
     work.close()

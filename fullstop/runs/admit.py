@@ -10,6 +10,7 @@ from fullstop.queues import Job
 from fullstop.rules.stored import unknown_rule
 from fullstop.runs import batch_rows, context, feed, reading
 from fullstop.runs.inputs import StoredInputs
+from fullstop.runs.next_runs import NextRunChanges, new_marker
 from fullstop.runs.reading import RunRecord
 from fullstop.runs.request import RunRequest
 from fullstop.store import blobs, counters
@@ -59,17 +60,23 @@ class _Admission:
         self.now = self.work.now
         # The rule's lock puts racing requests in order, so each sees what the one before it wrote.
         self.rules = tx.fetch(RuleLimits, {r.plan.rule_id for r in requests}, lock=True)
-        self.resumed = self.work.lock_runs(r.resumes.id for r in requests if r.resumes)
+        resumed = [r.resumes.id for r in requests if r.resumes]
+        queueing = {rule.id for rule in self.rules.values() if rule.queues_latest}
+        self.next = NextRunChanges(self.work, (r.job_id for r in requests if r.rule.id in queueing), resumed)
+        self.resumed = {run_id: self.next.locked[run_id] for run_id in resumed}
         self.keys = tx.fetch(IdempotencyKey, (r.idempotency_id for r in requests if r.idempotency_id))
         self.new_keys: dict[str, IdempotencyKey] = {}
         self.markers = tx.fetch(Marker, (r.job_id for r in requests))
         self.records = reading.by_id(tx, self._run_ids(requests))
+        for row in self.next.rows.values():
+            self.records[row.run_id].run = self.next.locked[row.run_id]
         self._read_counters(requests)
 
     def _run_ids(self, requests: list[RunRequest]) -> list[str]:
         """Of the runs that may be the answer to a request."""
         ids = [marker.run_id for marker in self.markers.values()] + [key.run_id for key in self.keys.values()]
         ids += [run.resumed_as for run in self.resumed.values() if run.resumed_as]
+        ids += [row.run_id for row in self.next.rows.values()]
         ids += [run_id for r in requests if r.answers and (run_id := r.answered_by)]
         return ids + [r.run_id for r in requests if self.tx.replay]
 
@@ -77,7 +84,7 @@ class _Admission:
         rules = self.rules.values()
         if any(rule.daily_cap is not None for rule in rules):
             today = {counters.rule_day(rule.id, rule.timezone, self.now) for rule in rules}
-            self.work.counters.lock(today | {run.day for run in self.resumed.values()})
+            self.work.counters.lock(today | {run.day for run in self.next.locked.values()})
         budgeted = [
             budget for rule in rules for budget in budgets.of_rule(rule, self.global_budget, self.now)
         ]
@@ -91,7 +98,8 @@ class _Admission:
 
     def answer(self, request: RunRequest) -> Answer:
         if record := self.records.get(request.run_id):
-            return Admitted(record, True, None if request.held else Job.of(record.run, self.now))
+            has_job = not request.held and not record.wait
+            return Admitted(record, True, Job.of(record.run, self.now) if has_job else None)
         if record := self._asked_before(request):
             return Admitted(record, False)
         rule = self.rules.get(request.plan.rule_id)
@@ -99,7 +107,7 @@ class _Admission:
             raise unknown_rule(request.plan.rule_id)
         if _checked_against(rule) != _checked_against(request.rule):
             return Outdated()
-        admitted = self._join(request) or self._reuse(request) or self._create(request, rule)
+        admitted = self._join(request, rule) or self._reuse(request) or self._create(request, rule)
         if request.resumes:
             self._replace(self.resumed[request.resumes.id], admitted.record.run)
         if request.idempotency_id:
@@ -125,20 +133,31 @@ class _Admission:
             raise refusal("idempotency_key_reused", detail, run_id=key.run_id)
         return self.records[key.run_id]
 
-    def _join(self, request: RunRequest) -> Admitted | None:
-        if (marker := self.markers.get(request.job_id)) is None:
+    def _join(self, request: RunRequest, rule: RuleLimits) -> Admitted | None:
+        """None if the rule and key have no live run."""
+        marker = self.markers.get(request.job_id)
+        live = [self.records[row.run_id] for row in (marker, self.next.rows.get(request.job_id)) if row]
+        if not live:
             return None
-        record = self.records[marker.run_id]
-        run = record.run
-        if run.kind is not request.kind or not request.inputs.same_as(
-            StoredInputs.of(run), request.plan.defaults
-        ):
+        if same := next((record for record in live if _asks_for(request, record.run)), None):
+            if request.is_newest and same is not live[-1]:
+                self._supersede(request.job_id, same.run)
+            admitted = Admitted(same, False)
+        elif rule.queues_latest and request.is_newest:
+            admitted = self._create(request, rule)
+        else:
+            run = live[0].run
             detail = f"Run {run.id} is generating with other inputs. Wait for it, or send another `key`."
             raise refusal("already_generating", detail, run_id=run.id)
-        if marker.state is not MarkerState.HELD or request.held:
-            return Admitted(record, False)
-        # Someone is waiting for this one now, so it goes ahead of the rest of its batch.
-        return Admitted(record, False, feed.release_one(self.tx, marker.job_id))
+        if marker and marker.state is MarkerState.HELD and not request.held:
+            # Someone is waiting for this one now, so it goes ahead of the rest of its batch.
+            admitted.job = feed.release_one(self.tx, marker.job_id)
+        return admitted
+
+    def _supersede(self, job_id: str, newest: Run) -> None:
+        if waiting := self.next.run(job_id):
+            self.next.supersede(waiting, newest.id)
+            self.records[waiting.id].wait = None
 
     def _reuse(self, request: RunRequest) -> Admitted | None:
         record = self.records.get(request.answered_by or "") if request.answers else None
@@ -159,16 +178,12 @@ class _Admission:
             self._check_limits(request, rule, run)
         if request.resumes:
             blobs.share(self.tx, run.id, request.inputs.blob_ids())
-        marker = self.markers[run.job_id] = Marker(
-            job_id=run.job_id,
-            state=MarkerState.HELD if request.held else MarkerState.QUEUED,
-            enqueued_at=self.now,
-            run_id=run.id,
-            rule_id=run.rule_id,
-            key=run.key,
-            batch_id=run.batch_id,
-            provider=request.plan.arms[0].provider.name,
-        )
+        provider = request.plan.arms[0].provider.name
+        self._supersede(run.job_id, run)
+        if earlier := self.markers.get(run.job_id):
+            record = self.records[run.id] = RunRecord(run, wait=self.next.add(run, provider, earlier.run_id))
+            return Admitted(record, True)
+        marker = self.markers[run.job_id] = new_marker(run, provider, request.held, self.now)
         self.work.add_run(run, marker)
         record = self.records[run.id] = RunRecord(run)
         return Admitted(record, True, None if request.held else Job.of(run, self.now))
@@ -177,6 +192,8 @@ class _Admission:
         if run.cap_place is CapPlace.RESERVED and rule.daily_cap is not None:
             earlier = self.resumed[request.resumes.id] if request.resumes else None
             freed = bool(earlier and _gives_up_its_place(earlier) and earlier.day == run.day)
+            if superseded := self.next.run(run.job_id):
+                freed = counters.holds_a_place(superseded) and superseded.day == run.day
             if self.work.counters[run.day].runs - freed >= rule.daily_cap:
                 raise refusal("daily_cap", daily_cap.message(rule))
         if request.worst_case is not None:
@@ -193,7 +210,12 @@ class _Admission:
 
     def close(self) -> None:
         self.tx.put(self.new_keys.values())
+        self.next.write()
         self.work.close()
+
+
+def _asks_for(request: RunRequest, run: Run) -> bool:
+    return run.kind is request.kind and request.inputs.same_as(StoredInputs.of(run), request.plan.defaults)
 
 
 def _checked_against(rule: RuleLimits) -> tuple[str, int, str]:

@@ -19,6 +19,7 @@ from fullstop.store import brake, pages
 from fullstop.store.rows import columns_of
 from fullstop.store.sql import among
 from fullstop.store.tables.batches import BatchDetail, BatchRows, RowState
+from fullstop.store.tables.customers import NextRuns
 from fullstop.store.tables.rules import RuleLimits
 from fullstop.store.tables.runs import (
     Batch,
@@ -41,6 +42,7 @@ _OF_BATCH = select(Markers.run_id).where(col(Markers.batch_id) == bindparam("bat
 _HELD = _OF_BATCH.where(Markers.state == MarkerState.HELD)
 _RELEASED = _OF_BATCH.where(Markers.state != MarkerState.HELD)
 _NEXT_HELD = _HELD.where(col(Markers.run_id) > bindparam("after")).order_by(col(Markers.run_id))
+_NEXT = select(NextRuns.run_id).where(col(NextRuns.batch_id) == bindparam("batch")).limit(_AT_ONCE)
 _HELD_BY_OTHERS = select(Markers.run_id).where(
     among(Markers.job_id, "jobs"),
     Markers.state == MarkerState.HELD,
@@ -191,7 +193,11 @@ async def cancel(service: RunService, batch_id: str) -> Batch:
 
 def _cancel_some(tx: Tx, batch_id: str) -> bool:
     """Held runs go first, so that none is released in place of a cancelled one."""
-    ids = tx.column(_HELD, batch=batch_id) or tx.column(_RELEASED, batch=batch_id)
+    ids = (
+        tx.column(_NEXT, batch=batch_id)
+        or tx.column(_HELD, batch=batch_id)
+        or tx.column(_RELEASED, batch=batch_id)
+    )
     abandon.cancel(tx, ids)
     return bool(ids)
 

@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlalchemy import Select, and_, func, literal_column, select
+from sqlalchemy import Select, and_, func, literal_column, or_, select, union_all
 from sqlalchemy.orm import aliased
 from sqlmodel import col
 
 from fullstop.common import clock, sizes
 from fullstop.errors import Problem, refusal
+from fullstop.runs.next_runs import SUPERSEDED
 from fullstop.store import search
 from fullstop.store.rows import columns_of, shape_of
 from fullstop.store.sql import LIMIT, among, among_results, each, label
+from fullstop.store.tables.customers import NextRuns
 from fullstop.store.tables.rules import RuleLimits, Rules
 from fullstop.store.tables.runs import (
     LIVE,
@@ -25,6 +27,7 @@ from fullstop.store.tables.runs import (
     Steps,
     StepState,
     Wait,
+    WaitReason,
 )
 from fullstop.store.tx import Tx
 
@@ -34,6 +37,7 @@ class RunRecord:
     run: Run
     steps: list[StepOutput] = field(default_factory=list)  # Those that have succeeded, in order.
     wait: Wait | None = None
+    next: "RunRecord | None" = None  # The run that waits for this one. Only `latest` reads it.
 
     @property
     def is_live(self) -> bool:
@@ -64,17 +68,27 @@ _RECORDS = select(*columns_of(Run), *columns_of(StepOutput)).outerjoin_from(
 _BY_IDS = _RECORDS.where(among(Runs.id, "ids"))
 _JOB = each("jobs")
 _EARLIER = aliased(Runs)
+_ERROR = col(_EARLIER.error)
 _LIVE_OR_LATEST = func.coalesce(
     select(col(Markers.run_id)).where(col(Markers.job_id) == _JOB).scalar_subquery(),
-    select(func.max(_EARLIER.id)).where(col(_EARLIER.job_id) == _JOB).scalar_subquery(),
+    select(col(_EARLIER.id))
+    .where(col(_EARLIER.job_id) == _JOB, or_(_ERROR.is_(None), _ERROR.not_like(f"{SUPERSEDED}%")))
+    .order_by(col(_EARLIER.id).desc())
+    .limit(1)
+    .scalar_subquery(),
 )
+_NEXT = select(col(NextRuns.run_id))
+_LATEST_AND_NEXT = union_all(
+    select(_LIVE_OR_LATEST).select_from(_JOB.table), _NEXT.where(among(NextRuns.job_id, "jobs"))
+)
+_LIVE = union_all(select(col(Markers.run_id)), _NEXT)
 _LATEST = _RECORDS.where(
-    among_results(col(Runs.id), select(_LIVE_OR_LATEST).select_from(_JOB.table)),
+    among_results(col(Runs.id), _LATEST_AND_NEXT),
     select(~col(Rules.deleted)).where(col(Rules.id) == Runs.rule_id).scalar_subquery(),
 )
 _WITH_STATUS = select(col(Runs.id)).where(among(Runs.id, "ids"), among(Runs.status, "statuses"))
 _LIVE_COUNT = select(func.count()).select_from(select(col(Markers.job_id)).limit(LIMIT).subquery())
-_OLDEST_LIVE = select(func.min(col(Markers.run_id)))
+_OLDEST_LIVE = select(func.min(_LIVE.subquery().c.run_id))
 # With fewer live runs than this, their markers are the quickest way to the queued ones.
 _FEW_LIVE = 5000
 
@@ -106,10 +120,19 @@ def each_by_id(tx: Tx, ids: list[str]) -> list[RunRecord | None]:
 def latest(tx: Tx, asked: list[tuple[str, str]]) -> list[tuple[bool, RunRecord | None]]:
     """For each rule id and job id: whether the rule exists, and the live or latest run."""
     found = _records(tx, _LATEST, jobs=list({job_id for _, job_id in asked}))
-    records = {record.run.job_id: record for record in found.values()}
+    records: dict[str, RunRecord] = {}
+    for record in sorted(found.values(), key=_is_next):
+        if (first := records.setdefault(record.run.job_id, record)) is not record:
+            # Between the end of the live run and the start of the next, the next is all there is to show.
+            first.next = record if first.is_live else None
+            records[record.run.job_id] = first if first.is_live else record
     rules = tx.fetch(RuleLimits, {rule_id for rule_id, job_id in asked if job_id not in records})
     existing = {rule.id for rule in rules.values() if not rule.deleted}
     return [(job_id in records or rule_id in existing, records.get(job_id)) for rule_id, job_id in asked]
+
+
+def _is_next(record: RunRecord) -> bool:
+    return record.wait is not None and record.wait.reason is WaitReason.EARLIER_RUN
 
 
 def with_status(tx: Tx, ids: list[str], statuses: list[RunStatus]) -> list[str]:
@@ -148,7 +171,7 @@ def search_for(tx: Tx, wanted: RunFilter, *more: Any) -> search.Search:
         found.append(among_results(col(Runs.id), running))
         has_own_index = True
     elif wanted.status is RunStatus.QUEUED and live_count(tx, _FEW_LIVE) < _FEW_LIVE:
-        found.append(among_results(col(Runs.id), select(col(Markers.run_id))))
+        found.append(among_results(col(Runs.id), _LIVE))
         has_own_index = True
     elif wanted.status is RunStatus.QUEUED and (oldest := tx.value(_OLDEST_LIVE)):
         since = max(since or 0, clock.time_of(oldest))

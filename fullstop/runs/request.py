@@ -39,6 +39,7 @@ class RunRequest:
     kind: RunKind = RunKind.GENERATE
     resumes: Run | None = None
     economy: bool | None = None  # None is the rule's own, or that of the run that it resumes.
+    scheduled: bool = False
     run_id: str = field(default_factory=clock.new_id)
 
     # `Preparer.prepare` fills in the rest.
@@ -73,6 +74,11 @@ class RunRequest:
         if self.economy is not None:
             return self.economy
         return self.resumes.economy if self.resumes else self.plan.economy and self.kind is RunKind.GENERATE
+
+    @property
+    def is_newest(self) -> bool:
+        """False for a resume, a tick or a probe. They bring no newer text, so they neither queue nor supersede."""
+        return self.kind is RunKind.GENERATE and not self.resumes and not self.scheduled
 
     @property
     def answered_by(self) -> str | None:

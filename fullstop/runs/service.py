@@ -12,7 +12,7 @@ from fullstop.queues import job_id
 from fullstop.rules.plan import Plan
 from fullstop.rules.schema import Generate
 from fullstop.rules.stored import unknown_rule
-from fullstop.runs import abandon, inputs, reading
+from fullstop.runs import abandon, inputs, next_runs, reading
 from fullstop.runs.admit import Admitted, Answer, admit
 from fullstop.runs.backlog import Backlog
 from fullstop.runs.reading import RunRecord
@@ -104,6 +104,8 @@ class RunService:
         await self._backlog.refuse_excess(requests)
         answers = await self.database.write(write)
         await self.runtime.queue.enqueue([a.job for a in answers if isinstance(a, Admitted) and a.job])
+        if any(isinstance(answer, Admitted) and answer.record.wait for answer in answers):
+            self.runtime.line_may_move.set()
         unused = [
             request.run_id
             for request, answer in zip(requests, answers, strict=True)
@@ -147,4 +149,6 @@ def why_not_resumable(run: Run) -> str | None:
         return "a probe"
     if run.pruned:
         return "pruned"
+    if next_runs.is_superseded(run):
+        return "superseded by a newer request"
     return None if run.status in (RunStatus.FAILED, RunStatus.CANCELLED) else run.status

@@ -12,6 +12,7 @@ from sqlalchemy import (
     BindParameter,
     ClauseElement,
     ColumnElement,
+    CompoundSelect,
     Select,
     Text,
     any_,
@@ -167,7 +168,7 @@ def distinct_values(text_column: Any, *conditions: Any) -> Select[str]:
 LIMIT = bindparam("limit", type_=BigInteger)
 
 
-def among_results(any_column: Any, query: Select[Any]) -> ColumnElement[bool]:
+def among_results(any_column: Any, query: Select[Any] | CompoundSelect[Any]) -> ColumnElement[bool]:
     """`IN (query)`, in the form that makes both databases run the query first and then look up its results."""
     return by_database(
         postgres=any_column == any_(func.array(query.scalar_subquery())), sqlite=any_column.in_(query)

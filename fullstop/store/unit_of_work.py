@@ -46,6 +46,7 @@ class UnitOfWork:
         self.now = clock.now()
         self.counters = CounterChanges(tx)
         self.batches = BatchChanges()
+        self.unmarked: set[str] = set()  # The ids of runs that end while another has their job's marker.
         self._deltas = Deltas()
         self._counted: dict[str, Run] = {}  # Each run as the totals now count it.
         self._new_runs: list[Run] = []
@@ -179,7 +180,7 @@ class UnitOfWork:
         tx.update(self._settled_calls, *_CALL_RESULTS)
         tx.delete(Call, self._withdrawn_calls)
         tx.update(self._moved_markers.values())
-        tx.delete(Marker, (run.job_id for run in self._ended_runs))
+        tx.delete(Marker, (run.job_id for run in self._ended_runs if run.id not in self.unmarked))
         tx.insert(self._new_markers)
         tx.put(wait for wait in self._waits.values() if wait)
         tx.delete(Wait, (run_id for run_id, wait in self._waits.items() if wait is None))

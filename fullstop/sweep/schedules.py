@@ -42,7 +42,9 @@ def _fire(tx: Tx, runtime: Runtime) -> list[Job] | None:
     requests = []
     for rule in due:
         try:
-            request = RunRequest(rule, runtime.rules.load_plan(tx, rule.version), reuse_seconds=0)
+            request = RunRequest(
+                rule, runtime.rules.load_plan(tx, rule.version), reuse_seconds=0, scheduled=True
+            )
         except Problem as problem:
             answers[rule.id] = problem
         else:

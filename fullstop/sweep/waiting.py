@@ -2,6 +2,7 @@
 
 from fullstop.common.background import wait_for
 from fullstop.limits.release import release
+from fullstop.runs import next_runs
 from fullstop.runtime import Runtime
 
 # Much of what runs wait for changes with time or in another process, so it is looked at this often.
@@ -23,4 +24,6 @@ async def release_once(runtime: Runtime) -> bool:
     """False if no run waits."""
     released = await runtime.database.write(release, runtime.settings)
     await runtime.queue.enqueue(released.jobs)
+    if released.any_next:
+        await runtime.queue.enqueue(await runtime.database.write(next_runs.start_due))
     return released.any_waiting

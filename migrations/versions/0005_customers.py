@@ -1,4 +1,4 @@
-"""Budgets by label."""
+"""Budgets by label, and `on_conflict: queue_latest`."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -21,3 +21,13 @@ def upgrade() -> None:
         sa.CheckConstraint("period IN ('day', 'month')", name="label_budgets_period_check"),
     )
     op.create_index("label_budgets_of_scope", "label_budgets", ["scope"])
+    op.add_column("rules", sa.Column("queues_latest", sa.Boolean, nullable=False, server_default=sa.false()))
+    op.create_table(
+        "next_runs",
+        sa.Column("job_id", TEXT, primary_key=True),
+        sa.Column("run_id", TEXT, nullable=False),
+        sa.Column("rule_id", TEXT, nullable=False),
+        sa.Column("batch_id", TEXT),
+        sa.Column("provider", TEXT, nullable=False),
+    )
+    op.create_index("next_runs_of_batch", "next_runs", ["batch_id"])

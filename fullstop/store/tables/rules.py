@@ -23,6 +23,7 @@ class RuleLimits(Row):
     timezone: String
     reuse_seconds: Number
     deleted: bool
+    queues_latest: bool = False  # Its `on_conflict`.
 
 
 class StoredRule(RuleLimits):
