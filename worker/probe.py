@@ -5,7 +5,9 @@ import json
 from fullstop.common.memory import Hold
 from fullstop.errors import TemplateError
 from fullstop.rules.plan import HARD_PROMPT, Plan, StepPlan
+from fullstop.runs import probes
 from fullstop.runs.progress import End, HandBack, Progress
+from fullstop.store.pools import WRITE
 from fullstop.store.tables.runs import RunKind, Step, StepState
 
 from . import call, chain
@@ -28,8 +30,12 @@ async def _try_arm(run: LiveRun, plan: Plan, step: StepPlan, row: Step) -> Progr
         opened = await _open(run, plan, step, row, memory)
         if isinstance(opened, Progress):
             return opened
-        # The step's output is the first whole answer, so a later one goes to a row that is not recorded.
-        settled = await call.make(run, opened, row.clone() if row.output else row)
+        # The step's output is the first whole answer, so a later one must not take its place.
+        answer = Step(run_id=run.id, name=row.name, position=row.position) if row.output else row
+        settled = await call.make(run, opened, answer)
+    if settled.progress.call and answer.output:
+        kept = probes.answer_row(answer, settled.progress.call.id)
+        await run.context.runtime.database.run(WRITE, probes.keep, kept, retry_forever=True)
     if settled.error:
         chain.note_failure(row, settled.error)
     if settled.progress.call:

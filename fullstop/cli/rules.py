@@ -1,5 +1,6 @@
 """`fullstop probe`: try every arm of a rule."""
 
+import json
 from typing import Annotated, Any
 
 import typer
@@ -19,7 +20,7 @@ def probe(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask before spending.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Send every arm the rule's real prompt, and show how each fares. Exits 1 if any arm fails."""
+    """Send every arm the rule's real prompt, and show each one's answer and cost. Exits 1 if any arm fails."""
     path, body = f"/rules/{segment(rule)}/probe", {"inputs": input_values(inputs, files), "hard": hard}
     with Client() as client:
         estimate = client.request("POST", path, json=body | {"dry_run": True})
@@ -32,6 +33,7 @@ def probe(
         calls = client.request("GET", "/usage/calls", params={"run": run.id, "limit": 1000})["items"][::-1]
     for call in calls:
         cap, used = call["max_tokens"], call["output_tokens"]
+        call["answer"] = (run.answers or {}).get(call["id"])
         call["headroom"] = round(max(1 - used / cap, 0), 3) if cap and used is not None else None
     if as_json:
         error = run.error and run.error.message
@@ -39,6 +41,11 @@ def probe(
     else:
         header = ["step", "model", "outcome", "blocks", "output", "reasoning", "cap", "headroom", "cost"]
         table(header, map(_probed, calls))
+        for call in calls:
+            if call["outcome"] == "ok":
+                say(f"\n{call['step']}, {call['provider']}/{call['model']}, {dollars(call['cost_usd'])}:")
+                answer = call["answer"]
+                say(answer if isinstance(answer, str) else json.dumps(answer, indent=2, ensure_ascii=False))
         failures = run.error.arms or [{"message": run.error.message}] if run.error else []
         for failure in failures:
             say(f"\n{failure['message']}")

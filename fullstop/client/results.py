@@ -93,6 +93,7 @@ class Run:
     unpriced_calls: int
     pruned: bool
     error: RunError | None
+    answers: dict[str, Any] | None = None  # Of a probe: each whole answer, by the id of its call.
     created: bool | None = None
 
     @property

@@ -7,7 +7,7 @@ import orjson
 
 from fullstop.common import clock, signing
 from fullstop.common.money import total_usd
-from fullstop.runs import inputs, outputs
+from fullstop.runs import inputs, outputs, probes
 from fullstop.runs.reading import RunRecord
 from fullstop.store.blobs import BlobStore, MissingBlob
 from fullstop.store.tables.runs import Batch, OutputForm, RunKind, RunStatus, StepOutput
@@ -57,6 +57,11 @@ async def run(record: RunRecord, blobs: BlobStore, links: Links) -> Json:
     except MissingBlob:
         shown_outputs, row = {}, row.clone()
         row.pruned = True  # It was pruned after its row was read.
+    answers = None
+    if row.kind is not RunKind.GENERATE:
+        answers = {
+            call: shown_outputs.pop(name) for name in list(shown_outputs) if (call := probes.call_of(name))
+        }
     return {
         "id": row.id,
         "rule_id": row.rule_id,
@@ -78,6 +83,7 @@ async def run(record: RunRecord, blobs: BlobStore, links: Links) -> Json:
         "started_at": clock.rfc3339(row.started_at),
         "finished_at": clock.rfc3339(row.finished_at),
         "outputs": shown_outputs,
+        "answers": answers,
         "cost_usd": total_usd(row.cost, row.unpriced_calls),
         "unpriced_calls": row.unpriced_calls,
         "pruned": row.pruned,
