@@ -91,11 +91,11 @@ class Sample:
         return Amounts(*(round(total * demand.prompts / self.runs) for total in (plain, economy)))
 
     def _repriced(self, arm: ArmPlan, call: Call, cached: int, demand: Demand) -> tuple[float, float]:
-        cost = call.cost or 0
-        if not cost:
+        if not call.cost:
             return 0, 0
+        cost = call.cost + call.economy_saving + call.cache_saving  # At list price.
         tokens_in, tokens_out = call.input_tokens or 0, call.output_tokens or 0
-        past = Usage(tokens_in, tokens_out, call.cached_tokens)
+        past = Usage(tokens_in, tokens_out)
         if self.measured.size and not self.step.uses_steps:
             size = self.measured.size / self.measured.prompts
             growth = (demand.size / demand.prompts - size) * min(tokens_in / size, _MOST_TOKENS_PER_BYTE)
