@@ -6,13 +6,14 @@ from sqlalchemy import delete, exists, update
 from sqlmodel import col, select
 
 from fullstop.common import clock, jsontext
-from fullstop.runs import inputs, reading
+from fullstop.runs import inputs, reading, uploads
 from fullstop.runs.reading import RunFilter
 from fullstop.runtime import Runtime
 from fullstop.store import blobs, search
 from fullstop.store.pools import BLOB
 from fullstop.store.rows import columns_of
 from fullstop.store.sql import among
+from fullstop.store.tables.batches import Uploads
 from fullstop.store.tables.blobs import BlobUses
 from fullstop.store.tables.ledger import Calls
 from fullstop.store.tables.runs import Run, Runs, Steps
@@ -32,6 +33,8 @@ async def prune(runtime: Runtime, before: int | None, labels: dict[str, str], dr
         if not dry_run:
             await database.run(BLOB, _prune, ids)
     if not dry_run:
+        # An upload has no labels, so only its age can match.
+        await database.run(BLOB, uploads.prune, 0 if labels else before or 0)
         while ids := await database.report(_users_that_are_gone):
             await database.run(BLOB, blobs.release, ids)
         await runtime.blobs.finish_deleting()
@@ -61,7 +64,8 @@ def _users_that_are_gone(tx: Tx) -> list[str]:
     """Runs that keep blobs although they were never admitted, or were pruned before a late answer came."""
     run = exists().where(col(Runs.id) == BlobUses.run_id)
     old = col(BlobUses.run_id) < clock.first_id_at(clock.now() - _NEVER_ADMITTED)
-    gone = (old & ~run) | run.where(col(Runs.pruned))
+    upload = exists().where(col(Uploads.id) == BlobUses.run_id)
+    gone = (old & ~run & ~upload) | run.where(col(Runs.pruned))
     return tx.column(select(BlobUses.run_id).where(gone).distinct().limit(_AT_ONCE))
 
 
