@@ -12,7 +12,7 @@ import httpx
 from pydantic_core import to_json
 
 from fullstop.common import sizes
-from fullstop.common.http import HttpClient
+from fullstop.common.http_client import HttpClient
 from fullstop.common.memory import Hold, Memory
 from fullstop.rules.plan import ArmPlan
 from fullstop.rules.prompts import Prompt

@@ -18,7 +18,7 @@ from standardwebhooks import Webhook
 from fullstop.common import clock
 from fullstop.common.background import attempt, wait_for
 from fullstop.common.group_commit import GroupCommit
-from fullstop.common.http import HttpClient, LinkLocalError
+from fullstop.common.http_client import HttpClient, LinkLocalError
 from fullstop.common.memory import Memory
 from fullstop.common.spool import IN_MEMORY, Spool
 from fullstop.runs import reading, views
