@@ -5,7 +5,7 @@ import codecs
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
 import httpx
@@ -117,19 +117,24 @@ class Exchange:
                 "POST", self._url, headers=headers, content=self._upload.content(), extensions=_TIMEOUT
             )
             self.started = True
-            async with aclosing(await self._transport.client.send(request, stream=True)) as response:
+            response = await self._transport.client.send_once(request)
+            try:
                 await self._collect(response, untimed)
+            finally:
+                await response.aclose()
         except Exception as error:
             note_failure(completion, error, self._url, self.started)
 
     async def _collect(self, response: httpx.Response, untimed: Untimed) -> None:
-        completion, headers = self.completion, dict(response.headers.multi_items())
+        completion, headers = self.completion, _headers_of(response)
         completion.status = response.status_code
         completion.request_id = next((headers[name] for name in _ID_HEADERS if name in headers), None)
         completion.retry_after = _retry_after(headers)
         completion.allowances = allowances.nearly_spent(headers)
         size = 0
-        async for chunk in response.aiter_bytes():
+        assert isinstance(response.stream, httpx.AsyncByteStream)
+        # Only a server that compresses although it was asked not to needs httpx's decoders.
+        async for chunk in response.aiter_bytes() if "content-encoding" in headers else response.stream:
             if (size := size + len(chunk)) > sizes.RESPONSE_BYTES:
                 self._chunks.clear()
                 return completion.break_off(
@@ -172,6 +177,10 @@ class Exchange:
         else:
             raw, self._chunks = b"".join(self._chunks), []
             read_bytes(raw, self._arm, self.completion)
+
+
+def _headers_of(response: httpx.Response) -> dict[str, str]:
+    return {name.decode("latin-1").lower(): value.decode("latin-1") for name, value in response.headers.raw}
 
 
 def _starts_an_event(chunk: bytes) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import socket
+from collections.abc import Awaitable
 from contextlib import suppress
 from ipaddress import IPv4Address, ip_address, ip_network
 from typing import Any
@@ -88,6 +89,13 @@ class HttpClient(httpx.AsyncClient):
     def __init__(self, refuses_link_local: bool = False) -> None:
         self._refuses_link_local = refuses_link_local
         super().__init__(timeout=None)
+
+    def send_once(self, request: httpx.Request) -> Awaitable[httpx.Response]:
+        """Like `send`, without its layers for cookies, auth and redirects, which take a third of a call's CPU.
+
+        The caller closes the response.
+        """
+        return self._transport_for_url(request.url).handle_async_request(request)
 
     def _init_transport(self, *_: Any, **__: Any) -> httpx.AsyncBaseTransport:
         return self._init_proxy_transport(None)

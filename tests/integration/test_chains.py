@@ -1,5 +1,7 @@
 """Falling back, and the few cases in which a request is sent again."""
 
+import gzip
+
 import pytest
 
 from tests.harness.provider import Reply
@@ -76,3 +78,8 @@ def test_a_reused_connection_that_breaks_is_not_sent_again(app, provider):
     model = provider.script(answer(), Reply(cut=-1))
     run = app.run(app.rule(step(model), step(model, name="second")))
     assert (run["error"]["code"], model.count) == ("unknown", 2)
+
+
+def test_an_answer_is_read_although_the_server_compressed_it(app, provider):
+    packed = Reply(gzip.compress(answer("A gold cup.").content()), headers={"Content-Encoding": "gzip"})
+    assert app.run(app.rule(step(provider.script(packed))))["outputs"] == {"caption": "A gold cup."}
