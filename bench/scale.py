@@ -1,19 +1,26 @@
 """Does size matter? A long history, a million usage rows, and a long-lived worker."""
 
 import random
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
 
 import psutil
 
 from fullstop import sweep
 from fullstop.common import clock
 from fullstop.ledger.fold import fold_all
+from fullstop.ledger.pacing import parts
 from fullstop.runs.claim import claim
-from fullstop.store.deltas import Deltas
 from fullstop.store.tables.ledger import Call
+from fullstop.store.tables.runs import Run
+from fullstop.store.unit_of_work import UnitOfWork
 from tests.harness import ledger, until
+from tests.harness.stack import KEY
 
-from .rig import INPUTS, STEP, fill_queue, heading, milliseconds, peak_megabytes, row, stop
+from .rig import INPUTS, STEP, cpu_seconds, fill_queue, heading, milliseconds, peak_megabytes, row, stop
 
 MILLION = 1_000_000
 
@@ -104,105 +111,154 @@ def history(rig):
             row(name, f"{empty[name]:.2f}", f"{full:.2f}", f"{full / empty[name]:.2f}x")
 
 
-def _usage(count, seed):
-    """30 days of calls: 10 rules of 2 steps and 2 models, 4 outcomes, and 1,000 customers."""
-    dice, start = random.Random(seed), clock.now() - 30 * clock.DAY
+def _history(count):
+    """30 days of runs of one call: 10 rules of 2 steps and 2 models, 4 outcomes, 1,000 customers on 2 plans."""
+    dice, start = random.Random(1), clock.now() - 30 * clock.DAY
     outcomes = ["ok"] * 17 + ["truncated", "empty", "unknown"]
     for i in range(count):
-        rule = dice.randrange(10)
+        rule, customer = dice.randrange(10), dice.randrange(1000)
         arm = (f"rule-{rule}", dice.choice(["caption", "title"]), f"model-{(rule + dice.randrange(2)) % 5}")
-        yield ledger.call(
-            dice,
-            start + i * 30 * clock.DAY // count,
-            *arm,
-            dice.choice(outcomes),
-            {"customer": f"c{dice.randrange(1000)}"},
+        labels = {"customer": f"c{customer}", "plan": "free" if customer % 4 else "paid"}
+        call = Call(
+            **ledger.call(dice, start + i * 30 * clock.DAY // count, *arm, dice.choice(outcomes), labels)
         )
+        call.run_id = call.id
+        status = "succeeded" if call.outcome == "ok" else "failed" if dice.random() < 0.9995 else "cancelled"
+        run = Run(
+            **call.model_dump(include={"id", "rule_id", "key", "labels", "day", "created_at"}),
+            **dict.fromkeys(("size", "input_size", "reuse_since"), 0),
+            job_id=call.id,
+            version="past",
+            kind="generate",
+            status=status,
+            cap_place="none",
+            finished_at=call.created_at,
+            error=None if call.outcome == "ok" else f'{{"code":"{call.outcome}","message":"It failed."}}',
+            inputs="{}",
+        )
+        yield run, call
 
 
-def _write_usage(app, calls, with_rows=True):
-    """Without rows, only the sums are kept: enough for the questions that read no row."""
+def _write_history(app, count):
+    def write(tx, chunk):
+        work = UnitOfWork(tx)
+        for run, call in chunk:
+            work.add_run(run, None)
+            work.open_call(call)
+        work.close()
 
-    async def write(runtime):
-        while chunk := [call for _, call in zip(range(20_000), calls, strict=False)]:
-            await runtime.database.write(ledger.write_calls if with_rows else tally, chunk)
+    async def write_all(runtime):
+        for chunk in parts(_history(count), 2000):
+            await runtime.database.write(write, chunk)
             await fold_all(runtime.database)
 
-    def tally(tx, chunk):
-        deltas = Deltas()
-        for call in chunk:
-            deltas.count(Call.model_construct(**call | {"labels": "{}"}), 1)
-        deltas.append(tx)
-
-    ledger.with_runtime(app, write)
+    ledger.with_runtime(app, write_all)
+    if "DATABASE_URL" in app.env:
+        app.sql("VACUUM ANALYZE")
+    ledger.sum_labels(app)
 
 
-QUESTIONS = (
+ROLLUPS = (
     "by=tag,model",
-    "by=day&tz=Asia/Kolkata",
     "by=hour&tz=Asia/Kolkata",
     "by=rule,step,outcome,provider,model&since=20d",
-    "by=day,model&tz=Asia/Kathmandu",
-    "by=day,rule,model&tz=Asia/Kolkata",
-    "by=hour,model",
-    "by=day,rule,tag,model",
     "by=day,rule,tag,model&tz=Asia/Kolkata",
     "by=hour,rule,tag,model",
+    "by=hour,rule,tag,model&format=csv",
+    "by=month,label.customer&tz=Asia/Kolkata",
     "by=label.customer",
-    "by=label.customer&since=20d&tz=Asia/Kolkata",
     "by=label.customer&rule=rule-1",
-    "by=label.customer,day&tz=Asia/Kolkata",
     "by=label.customer,model",
+    "by=label.customer,tag&since=20d",
+    "by=label.customer,rule,model",
+    "by=label.customer,day&tz=Asia/Kolkata",
+    "by=label.customer,label.plan",
+    "by=&label.customer=c5&since=20d",
+    "by=&label.plan=free&since=20d",
 )
-PAGES = ("/", "/ui/usage", "/ui/rules", "/ui/runs", "/metrics", "/usage/headroom", "/usage/ranking")
+LISTS = (
+    "/runs?label.customer=c5",
+    "/runs?label.customer=nobody",
+    "/runs?label.customer=c5&status=failed&since=20d&until=10d",
+    "/runs?label.customer=c5&label.plan=paid",
+    "/runs?label.plan=free&status=succeeded&until=20d",
+    "/runs?label.plan=free&status=cancelled",
+    "/runs?label.plan=free&status=queued",
+    "/runs?status=cancelled",
+    "/usage/calls?label.customer=c5&outcome=empty&since=20d",
+    "/usage/calls?label.plan=free&outcome=refused",
+    "/usage/calls?label.plan=free&outcome=pending",
+    "/usage/calls?format=csv&since=1d",
+)
+TABLES = ("runs", "calls", "call_sums", "label_sums", "search_entries")
+PAGES = ("/", "/ui/usage", "/metrics", "/usage/health", "/usage/ranking")
 
 
-def _ask(app, questions):
-    urls = {
-        question: question if question in PAGES else f"/usage/rollups?{question}" for question in questions
-    }
-    return {
-        question: milliseconds(lambda url=url: app.http.get(url).raise_for_status(), 5)
-        for question, url in urls.items()
-    }
+@contextmanager
+def _polling(app):
+    """Gives the list of the times of the polls made meanwhile, in ms."""
+    times, done = [], threading.Event()
+
+    def poll():
+        with closing(HTTPConnection("127.0.0.1", app.port)) as connection:
+            while not done.wait(0.005) or not times:
+                began = time.perf_counter()
+                connection.request("GET", "/rules/rule-0/status", headers={"authorization": f"Bearer {KEY}"})
+                connection.getresponse().read()
+                times.append((time.perf_counter() - began) * 1000)
+
+    with ThreadPoolExecutor(1) as thread:
+        polling = thread.submit(poll)
+        try:
+            yield times
+        finally:
+            done.set()
+        polling.result()
 
 
-def rollups(rig):
+def _measure(app, url, cpu):
+    """Its time and its CPU time, both alone, and then the slowest poll while it is asked again."""
+
+    def ask():
+        with app.http.stream("GET", url) as response:
+            for _ in response.raise_for_status().iter_raw():
+                pass
+
+    before = cpu()
+    alone = milliseconds(ask, 3)
+    used = (cpu() - before) * 1000 / 4
+    with _polling(app) as polls:
+        ask()
+    return f"{alone:,.0f}", f"{used:,.0f}", f"{max(polls):.0f}"
+
+
+def rollups(rig, count=MILLION):
     for sqlite in (False, True):
         with rig.stack(sqlite=sqlite) as app:
-            app.start(workers=0).http.post("/ui/sign-in", data={"key": app.env["FULLSTOP_API_KEY"]})
-            _write_usage(app, _usage(MILLION, 1))
-            if not sqlite:
-                app.sql("VACUUM ANALYZE")
-            one = _ask(app, QUESTIONS + PAGES)
-            items = {q: len(app.http.get(f"/usage/rollups?{q}").json()["items"]) for q in QUESTIONS}
-            began, before = time.perf_counter(), peak_megabytes(app.api.pid)
-            with app.http.stream("GET", "/usage/calls?format=csv") as response:
-                lines = sum(chunk.count(b"\n") for chunk in response.iter_bytes())
-            seconds, rise = time.perf_counter() - began, peak_megabytes(app.api.pid) - before
-            export = f"{lines - 1:,} rows exported in {seconds:.0f} s; peak memory rose by {rise:.0f} MB."
-            _write_usage(app, _usage(9 * MILLION, 2), with_rows=False)
-            if not sqlite:
-                app.sql("VACUUM ANALYZE")
-            ten = _ask(
-                app,
-                [question for question in QUESTIONS if "label" not in question and "since" not in question],
+            app.start(workers=0)
+            for i in range(10):
+                models = [f"openai/model-{(i + j) % 5}" for j in range(2)]
+                steps = (STEP | {"name": name, "models": models} for name in ("caption", "title"))
+                app.rule(*steps, id=f"rule-{i}")
+            stop(app.api)
+            _write_history(app, count)
+            app.start_api(command=("serve" if sqlite else "api",))
+            app.http.post("/ui/sign-in", data={"key": KEY})
+
+            def cpu(app=app, sqlite=sqlite):
+                return cpu_seconds(app.api.pid) + (0 if sqlite else cpu_seconds(rig.postgres.pid))
+
+            title = f"{count:,} runs and calls over 30 days on {'SQLite' if sqlite else 'PostgreSQL'}"
+            heading(title, "request", "ms", "CPU ms", "slowest poll, ms")
+            with _polling(app) as polls:
+                time.sleep(2)
+            row("none", "", "", f"{max(polls):.0f}")
+            for url in (*(f"/usage/rollups?{query}" for query in ROLLUPS), *LISTS, *PAGES):
+                row(f"`{url.removeprefix('/usage/rollups?')}`", *_measure(app, url, cpu))
+            sizes = (f"{name} {ledger.table_bytes(app, name) / 1e6:,.0f}" for name in TABLES)
+            print(
+                f"\nMB with indexes: {', '.join(sizes)}. The API's peak: {peak_megabytes(app.api.pid):.0f} MB."
             )
-            heading(
-                f"Usage over 30 days on {'SQLite' if sqlite else 'PostgreSQL'}",
-                "question",
-                "items",
-                "1 million calls, ms",
-                "10 million, ms",
-            )
-            for question, ms in one.items():
-                row(
-                    f"`{question}`",
-                    f"{items[question]:,}" if question in items else "",
-                    f"{ms:,.0f}",
-                    f"{ten[question]:,.0f}" if question in ten else "",
-                )
-            print(f"\n{export}")
 
 
 def soak(rig):

@@ -79,3 +79,15 @@ def random_calls(count, start, seconds, seed=1):
 def sum_labels(app):
     """What the sweep does once the periods are over and quiet."""
     with_runtime(app, lambda runtime: label_sums.sum_due(runtime.database, clock.now() + 2 * fold.QUIET))
+
+
+def table_bytes(app, *names):
+    """With their indexes."""
+    listed = ", ".join(f"'{name}'" for name in names)
+    if "DATABASE_URL" in app.env:
+        sizes = f"SELECT pg_total_relation_size(oid) AS size FROM pg_class WHERE relname IN ({listed})"
+    else:
+        sizes = (
+            f"SELECT pgsize AS size FROM dbstat JOIN sqlite_master USING (name) WHERE tbl_name IN ({listed})"
+        )
+    return sum(row["size"] for row in app.sql(sizes))

@@ -63,18 +63,6 @@ def random_question(dice, calls, hours):
     return filters | {name: clock.rfc3339(moment) for name, moment in span.items()}, matching
 
 
-def table_bytes(app, *names):
-    """With their indexes."""
-    listed = ", ".join(f"'{name}'" for name in names)
-    if "DATABASE_URL" in app.env:
-        sizes = f"SELECT pg_total_relation_size(oid) AS size FROM pg_class WHERE relname IN ({listed})"
-    else:
-        sizes = (
-            f"SELECT pgsize AS size FROM dbstat JOIN sqlite_master USING (name) WHERE tbl_name IN ({listed})"
-        )
-    return sum(row["size"] for row in app.sql(sizes))
-
-
 def test_rollups_from_label_sums_equal_their_rows(start):
     app = start()
     calls = list(busy_calls(9000, hours=12))
@@ -140,8 +128,8 @@ def test_unique_labels_take_less_room_than_their_calls(start):
     write(app, calls)
     ledger.sum_labels(app)
     sums = ("call_sums", "label_sums", "label_periods", "peaks", "latencies")
-    assert table_bytes(app, *sums) < table_bytes(app, "calls") / 20
-    assert table_bytes(app, *sums, "search_entries") < table_bytes(app, "calls")
+    assert ledger.table_bytes(app, *sums) < ledger.table_bytes(app, "calls") / 20
+    assert ledger.table_bytes(app, *sums, "search_entries") < ledger.table_bytes(app, "calls")
     assert len(app.get("/usage/rollups", by="label.label3")["items"]) == 15_000
     one = {"label.label7": field(calls[5], "label.label7")}
     assert [call["id"] for call in app.get("/usage/calls", **one)["items"]] == [calls[5]["id"]]
