@@ -15,7 +15,7 @@ from fullstop.ledger.fold import fold_all
 from fullstop.ledger.pacing import parts
 from fullstop.runs.claim import claim
 from fullstop.store.tables.ledger import Call
-from fullstop.store.tables.runs import Run
+from fullstop.store.tables.runs import Run, RunStatus
 from fullstop.store.unit_of_work import UnitOfWork
 from tests.harness import ledger, until
 from tests.harness.stack import KEY
@@ -111,6 +111,17 @@ def history(rig):
             row(name, f"{empty[name]:.2f}", f"{full:.2f}", f"{full / empty[name]:.2f}x")
 
 
+_CALL = Call(**ledger.call(random.Random(), 0, "", "", "", "ok", {}))
+_RUN = Run(
+    **dict.fromkeys(("id", "rule_id", "key", "job_id", "version", "labels", "day"), ""),
+    **dict.fromkeys(("size", "input_size", "reuse_since", "created_at"), 0),
+    kind="generate",
+    status="succeeded",
+    cap_place="none",
+    inputs="{}",
+)
+
+
 def _history(count):
     """30 days of runs of one call: 10 rules of 2 steps and 2 models, 4 outcomes, 1,000 customers on 2 plans."""
     dice, start = random.Random(1), clock.now() - 30 * clock.DAY
@@ -119,23 +130,15 @@ def _history(count):
         rule, customer = dice.randrange(10), dice.randrange(1000)
         arm = (f"rule-{rule}", dice.choice(["caption", "title"]), f"model-{(rule + dice.randrange(2)) % 5}")
         labels = {"customer": f"c{customer}", "plan": "free" if customer % 4 else "paid"}
-        call = Call(
-            **ledger.call(dice, start + i * 30 * clock.DAY // count, *arm, dice.choice(outcomes), labels)
-        )
-        call.run_id = call.id
-        status = "succeeded" if call.outcome == "ok" else "failed" if dice.random() < 0.9995 else "cancelled"
-        run = Run(
-            **call.model_dump(include={"id", "rule_id", "key", "labels", "day", "created_at"}),
-            **dict.fromkeys(("size", "input_size", "reuse_since"), 0),
-            job_id=call.id,
-            version="past",
-            kind="generate",
-            status=status,
-            cap_place="none",
-            finished_at=call.created_at,
-            error=None if call.outcome == "ok" else f'{{"code":"{call.outcome}","message":"It failed."}}',
-            inputs="{}",
-        )
+        moment, outcome = start + i * 30 * clock.DAY // count, dice.choice(outcomes)
+        # Copies of checked rows, since checking a million takes minutes.
+        call, run = _CALL.clone(), _RUN.clone()
+        vars(call).update(ledger.call(dice, moment, *arm, outcome, labels))
+        run.id = run.job_id = call.run_id = call.id
+        run.rule_id, run.labels, run.created_at, run.finished_at = call.rule_id, call.labels, moment, moment
+        if outcome != "ok":
+            run.status = RunStatus.FAILED if dice.random() < 0.9995 else RunStatus.CANCELLED
+            run.error = f'{{"code":"{outcome}","message":"It failed."}}'
         yield run, call
 
 
@@ -232,33 +235,35 @@ def _measure(app, url, cpu):
     return f"{alone:,.0f}", f"{used:,.0f}", f"{max(polls):.0f}"
 
 
-def rollups(rig, count=MILLION):
+def rollups(rig):
     for sqlite in (False, True):
-        with rig.stack(sqlite=sqlite) as app:
-            app.start(workers=0)
-            for i in range(10):
-                models = [f"openai/model-{(i + j) % 5}" for j in range(2)]
-                steps = (STEP | {"name": name, "models": models} for name in ("caption", "title"))
-                app.rule(*steps, id=f"rule-{i}")
-            stop(app.api)
-            _write_history(app, count)
-            app.start_api(command=("serve" if sqlite else "api",))
-            app.http.post("/ui/sign-in", data={"key": KEY})
+        _reports(rig, MILLION, sqlite)
 
-            def cpu(app=app, sqlite=sqlite):
-                return cpu_seconds(app.api.pid) + (0 if sqlite else cpu_seconds(rig.postgres.pid))
 
-            title = f"{count:,} runs and calls over 30 days on {'SQLite' if sqlite else 'PostgreSQL'}"
-            heading(title, "request", "ms", "CPU ms", "slowest poll, ms")
-            with _polling(app) as polls:
-                time.sleep(2)
-            row("none", "", "", f"{max(polls):.0f}")
-            for url in (*(f"/usage/rollups?{query}" for query in ROLLUPS), *LISTS, *PAGES):
-                row(f"`{url.removeprefix('/usage/rollups?')}`", *_measure(app, url, cpu))
-            sizes = (f"{name} {ledger.table_bytes(app, name) / 1e6:,.0f}" for name in TABLES)
-            print(
-                f"\nMB with indexes: {', '.join(sizes)}. The API's peak: {peak_megabytes(app.api.pid):.0f} MB."
-            )
+def _reports(rig, count, sqlite):
+    with rig.stack(sqlite=sqlite) as app:
+        app.start(workers=0)
+        for i in range(10):
+            models = [f"openai/model-{(i + j) % 5}" for j in range(2)]
+            steps = (STEP | {"name": name, "models": models} for name in ("caption", "title"))
+            app.rule(*steps, id=f"rule-{i}")
+        stop(app.api)
+        _write_history(app, count)
+        app.start_api(command=("serve" if sqlite else "api",))
+        app.http.post("/ui/sign-in", data={"key": KEY})
+
+        def cpu():
+            return cpu_seconds(app.api.pid) + (0 if sqlite else cpu_seconds(rig.postgres.pid))
+
+        title = f"{count:,} runs and calls over 30 days on {'SQLite' if sqlite else 'PostgreSQL'}"
+        heading(title, "request", "ms", "CPU ms", "slowest poll, ms")
+        with _polling(app) as polls:
+            time.sleep(2)
+        row("none", "", "", f"{max(polls):.0f}")
+        for url in (*(f"/usage/rollups?{query}" for query in ROLLUPS), *LISTS, *PAGES):
+            row(f"`{url.removeprefix('/usage/rollups?')}`", *_measure(app, url, cpu))
+        sizes = (f"{name} {ledger.table_bytes(app, name) / 1e6:,.0f}" for name in TABLES)
+        print(f"\nMB with indexes: {', '.join(sizes)}. The API's peak: {peak_megabytes(app.api.pid):.0f} MB.")
 
 
 def soak(rig):
