@@ -8,12 +8,12 @@ them a question reads the calls, and gets the same answer.
 from collections import defaultdict
 from collections.abc import Iterable
 
-from sqlalchemy import bindparam, cast, delete, distinct, func, select, true
+from sqlalchemy import bindparam, cast, delete, distinct, exists, func, select, true
 from sqlalchemy.dialects.postgresql import JSON
 from sqlmodel import col
 
 from fullstop.common import clock, jsontext
-from fullstop.ledger import periods, rollups
+from fullstop.ledger import periods, rollups, thinning
 from fullstop.ledger.fold import fold_all
 from fullstop.ledger.pacing import parts
 from fullstop.ledger.questions import RollupQuery
@@ -21,9 +21,10 @@ from fullstop.ledger.sums import CUBES, MEASURES
 from fullstop.ledger.usage import CallFilter
 from fullstop.store.database import Database
 from fullstop.store.deltas import DIMENSIONS
+from fullstop.store.pools import FOLD
 from fullstop.store.rows import shape_of
 from fullstop.store.tables.ledger import Calls
-from fullstop.store.tables.sums import LabelPeriod, LabelPeriods, LabelSum, LabelSums
+from fullstop.store.tables.sums import CallSums, LabelPeriod, LabelPeriods, LabelSum, LabelSums
 from fullstop.store.tx import Tx
 
 # Fewer calls are quick to read, and more are served well by the shorter periods inside.
@@ -46,12 +47,24 @@ _LOCK_DUE = _DUE.with_for_update(skip_locked=True)
 _LOCK_CLAIM = select(col(LabelPeriods.claim)).where(bindparam("period") == _PERIOD).with_for_update()
 _FORGET = delete(LabelPeriods).where(bindparam("period") == _PERIOD)
 _CLEAR = delete(LabelSums).where(col(LabelSums.period) == bindparam("period"))
+_FORGET_SMALL = delete(LabelPeriods).where(
+    bindparam("now") >= _DUE_AT,
+    ~_PERIOD.between(periods.period(periods.DAY, 0), periods.period(periods.DAY + 1, 0)),
+    ~exists().where(col(LabelSums.period) == _PERIOD),
+    ~exists().where(
+        col(CallSums.cube) == "total", col(CallSums.period) == _PERIOD, col(CallSums.calls) >= FEWEST_CALLS
+    ),
+)
 
 
 async def sum_due(database: Database, now: int | None = None) -> None:
-    """Sum every period that is over, and whose calls have stopped changing."""
+    """Sum every period that is over and whose calls have stopped changing, and thin each such day."""
     await fold_all(database)
+    await database.run(FOLD, _forget_small, now or clock.now())
     while claimed := await database.write(_claim, clock.new_id(), now or clock.now()):
+        start = periods.start_of(claimed.period)
+        if claimed.period == periods.period(periods.DAY, start):
+            await database.run(FOLD, thinning.thin, start)
         kept = await _sum(database, claimed)
         await database.write(_finish, claimed, kept)
 
@@ -106,6 +119,12 @@ def _rows(period: int, name: str, cube: str, cells: list[rollups.Cell]) -> Itera
         *columns, value = fields[: -len(MEASURES)]
         dimensions = dict.fromkeys(DIMENSIONS, "") | dict(zip(CUBES[cube], columns, strict=True))
         yield row((*fields[-len(MEASURES) :], period, name, cube, value or "", *dimensions.values()))
+
+
+def _forget_small(tx: Tx, now: int) -> None:
+    """Most periods need nothing. Days stay, to be thinned."""
+    tx.serialize("fold")
+    tx.execute(_FORGET_SMALL, now=now)
 
 
 def _claim(tx: Tx, claim: str, now: int) -> LabelPeriod | None:

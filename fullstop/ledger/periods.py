@@ -31,6 +31,11 @@ def end_of(period_id: int) -> int:
     return start_of(period_id) + period_id // _GRAIN_SHIFT
 
 
+def first_in_day(period_id: int) -> int:
+    """The period of the same length that begins this one's UTC day."""
+    return period_id - start_of(period_id) % DAY
+
+
 def cover(start: int, end: int) -> Iterator[int]:
     """The fewest periods that make up a span whose ends fall on quarter hours."""
     while start < end:

@@ -17,6 +17,7 @@ from sqlalchemy import (
     Table,
     Text,
     and_,
+    bindparam,
     case,
     cast,
     func,
@@ -37,7 +38,7 @@ from fullstop.store.lookups import Lookup, made_between, numbers
 from fullstop.store.rows import columns_of, shape_of
 from fullstop.store.sql import among, label
 from fullstop.store.tables.ledger import Call, Calls, Outcome
-from fullstop.store.tables.sums import CallSum, CallSums, LabelPeriod, LabelPeriods, LabelSum
+from fullstop.store.tables.sums import CallSum, CallSums, DroppedSums, LabelPeriod, LabelPeriods, LabelSum
 from fullstop.store.tx import Tx
 
 _CALLS, _CALL_SUMS, _LABEL_SUMS = (shape_of(row).table for row in (Call, CallSum, LabelSum))
@@ -56,6 +57,7 @@ _FIRST_AND_LAST = select(
     select(func.min(CallSums.period)).where(*_LONGEST).scalar_subquery(),
     select(func.max(CallSums.period)).where(*_LONGEST).scalar_subquery(),
 )
+_DROPPED = select(col(DroppedSums.period)).where(col(DroppedSums.cube) == bindparam("cube"))
 _SUMMED = select(*columns_of(LabelPeriod)).where(col(LabelPeriods.kept).is_not(None))
 _STILL_SUMMED = select(func.count()).where(
     col(LabelPeriods.kept).is_not(None), among(LabelPeriods.claim, "claims")
@@ -84,6 +86,8 @@ class Sources:
         self._label_periods: dict[str, list[tuple[int, ...]]] = defaultdict(list)
         self._spans: list[tuple[int, ...]] = []
         self._claims: list[str] = []
+        self._cube = self._smallest(CUBES)
+        self._dropped = set(tx.column(_DROPPED, cube=self._cube))
         if span := self._span():
             self._divide(*span)
 
@@ -96,7 +100,9 @@ class Sources:
         return found
 
     def still_valid(self) -> bool:
-        """False if some of the label sums were being made again while they were read."""
+        """False if some of the sums were dropped, or being made again, while they were read."""
+        if self._call_periods and len(self._tx.column(_DROPPED, cube=self._cube)) != len(self._dropped):
+            return False
         return not self._claims or self._tx.value(_STILL_SUMMED, claims=self._claims) == len(self._claims)
 
     def _span(self) -> tuple[int, int] | None:
@@ -129,7 +135,8 @@ class Sources:
         start = min(since + -since % _QUARTER, until)
         end = max(until - until % _QUARTER, start)
         self._read_calls(since, start, slot)
-        self._call_periods += [(p, slot) for p in periods.cover(start // clock.SECOND, end // clock.SECOND)]
+        for period in periods.cover(start // clock.SECOND, end // clock.SECOND):
+            self._read_period(period, slot)
         self._read_calls(end, until, slot)
 
     def _divide_for_label(self, summed: list[_Summed], since: int, until: int, slot: int) -> None:
@@ -142,9 +149,17 @@ class Sources:
                 self._label_periods[found.cube].append((found.period, slot))
                 self._claims.append(found.claim)
             elif not self._query.wanted.labels:
-                self._call_periods.append((found.period, slot))
+                self._read_period(found.period, slot)
             reached = found.end
         self._read_calls(reached, until, slot)
+
+    def _read_period(self, period: int, slot: int) -> None:
+        if periods.first_in_day(period) in self._dropped:
+            self._read_calls(
+                periods.start_of(period) * clock.SECOND, periods.end_of(period) * clock.SECOND, slot
+            )
+        else:
+            self._call_periods.append((period, slot))
 
     def _read_calls(self, since: int, until: int, slot: int) -> None:
         if since < until:
@@ -167,8 +182,7 @@ class Sources:
         return next((cube for cube in cubes if self._dimensions <= {*CUBES[cube]}), None)
 
     def _from_call_sums(self) -> Select[*tuple[Any, ...]]:
-        equal = {"cube": self._smallest(CUBES)}
-        return self._from_sums(_CALL_SUMS, self._call_periods, equal, cast(null(), Text))
+        return self._from_sums(_CALL_SUMS, self._call_periods, {"cube": self._cube}, cast(null(), Text))
 
     def _from_label_sums(self, cube: str, asked: list[tuple[int, ...]]) -> Select[*tuple[Any, ...]]:
         equal = {"name": self._labels[0], "cube": cube}

@@ -42,6 +42,7 @@ def upgrade() -> None:
         *_text_keys("name", "cube", "value", *DIMENSIONS),
         sqlite_with_rowid=False,
     )
+    op.create_table("dropped_sums", *_text_keys("cube"), *_numbers("period", key=True))
     label_periods = op.create_table(
         "label_periods",
         *_numbers("period", key=True),
@@ -61,9 +62,9 @@ def upgrade() -> None:
 
     _move_sums(call_sums)
     op.drop_table("rollups")
-    # The sweep sums their labels, if they have the calls to make it worth while.
+    # The sweep thins each day, and sums the labels of the periods that have enough calls.
     busy = sa.select(call_sums.c.period, sa.literal(0)).where(
-        call_sums.c.cube == "total", call_sums.c.calls >= 2000
+        call_sums.c.cube == "total", (call_sums.c.calls >= 2000) | (call_sums.c.period // SHIFT == DAY)
     )
     op.execute(label_periods.insert().from_select(["period", "due_at"], busy))
     _count_latencies(latencies)

@@ -9,6 +9,7 @@ from zoneinfo import ZoneInfo
 
 from fullstop.common import clock
 from fullstop.ledger import label_sums
+from fullstop.ledger.pacing import parts
 from tests.harness import ledger, until
 from tests.harness.replies import answer
 from tests.harness.stack import step
@@ -18,7 +19,11 @@ HOUR = 3600 * clock.SECOND
 
 
 def write(app, calls):
-    ledger.with_runtime(app, lambda runtime: runtime.database.write(ledger.write_calls, calls))
+    async def in_parts(runtime):
+        for part in parts(calls, 250):
+            await runtime.database.write(ledger.write_calls, part)
+
+    ledger.with_runtime(app, in_parts)
 
 
 def busy_calls(count, hours, seed=1):

@@ -69,6 +69,10 @@ def sums(rows):
         "cost_usd": None if unknown else sum(cost for cost, _ in costs),
         "wasted_cost_usd": None if unknown else sum(cost for cost, outcome in costs if outcome != "ok"),
         "unpriced_calls": len(rows) - len(costs),
+        **{
+            name: sum(Decimal(row[name] or 0) for row in rows)
+            for name in ("cache_saving_usd", "economy_saving_usd")
+        },
     }
 
 
@@ -87,7 +91,12 @@ def test_any_rollup_equals_its_rows(start):
     rows = app.everything("/usage/calls")
     assert len(rows) == 1400
     dice = random.Random(5)
-    for _ in range(120):
+    for asked in range(120):
+        if asked == 60:
+            sums_before = len(app.sql("SELECT 1 FROM call_sums"))
+            ledger.sum_labels(app)
+            # So few calls are not worth their short periods' sums, and the answers stay the same without them.
+            assert len(app.sql("SELECT 1 FROM call_sums")) < len(calls) < sums_before
         by, zone = dice.sample(BY, dice.randrange(4)), dice.choice(ZONES)
         filters = {
             name: value

@@ -45,6 +45,17 @@ class CallSums(CallSum, table=True):
     __table_args__ = ({"sqlite_with_rowid": False},)
 
 
+class DroppedSum(Row):
+    """In one UTC day, this cube has no sums for periods of one length. `period` is the first of them."""
+
+    cube: StringKey
+    period: NumberKey
+
+
+class DroppedSums(DroppedSum, table=True):
+    __tablename__ = "dropped_sums"
+
+
 class LabelSum(Measures):
     """The same for each value of a label. Only those that their period lists in `kept` are up to date."""
 
