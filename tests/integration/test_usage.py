@@ -166,6 +166,16 @@ def test_a_month_is_local_and_can_be_named(start):
     assert (empty.status_code, "exclusive" in empty.text) == (422, True)
 
 
+def test_a_delta_that_the_first_release_left_is_folded(start):
+    app = start()
+    arm = ["a", "x", "openai", "m", "ok"]
+    sums = [[[1_790_000_100, '{"customer":"acme"}', *arm], [1, 100, 20, 5, 3 * 10**9, 0, 0, 900]]]
+    peaks = [[[20_717, *arm, 2000, 0], [1, 20, 5, 20, 1_790_000_200 * clock.SECOND]]]
+    app.sql(f"INSERT INTO deltas (id, entries) VALUES ('1', '{json.dumps([sums, peaks])}')")
+    (item,) = app.get("/usage/rollups", by="rule,month")["items"]
+    assert (item["rule"], item["month"], item["calls"], item["cost_usd"]) == ("a", "2026-09", 1, "0.3")
+
+
 def test_labelled_calls_never_show_as_unlabelled_while_more_arrive(start):
     app = start()
     dice = random.Random(1)
