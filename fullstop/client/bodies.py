@@ -1,6 +1,7 @@
 """Request bodies: what a Python program holds, as the JSON that the API takes."""
 
 import base64
+import io
 import json
 import os
 import re
@@ -36,14 +37,17 @@ def _as_json(value: Any) -> Any:
         if url := _data_url(bytes(value)):
             return url
         raise ConfigError("An input's bytes are not a PDF or a PNG, JPEG, GIF, WebP, HEIC or AVIF picture.")
+    if isinstance(value, io.IOBase):
+        raise TypeError("An input cannot be an open file. Give its Path, or the bytes from read().")
     if isinstance(value, Mapping):
         return dict(value)
     # Late, since it takes longer to import than all the rest.
     from pydantic import TypeAdapter
+    from pydantic_core import to_jsonable_python
 
     if isinstance(value, type) or get_origin(value):
         return TypeAdapter(value).json_schema()
-    return TypeAdapter(type(value)).dump_python(value, mode="json")
+    return to_jsonable_python(value, by_alias=True)
 
 
 def _from_file(path: Path) -> Any:

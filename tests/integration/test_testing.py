@@ -23,7 +23,7 @@ WIRES = ["openai/gpt-5.4", "openai-responses/gpt-5.4", "anthropic/claude-opus-5"
 
 
 class Line(BaseModel):
-    item: str
+    item: str = Field(alias="itemName")
     price: Decimal
 
 
@@ -35,7 +35,7 @@ class Invoice(BaseModel):
     note: str | None = None
 
 
-INVOICE = Invoice(due=date(2027, 1, 31), lines=[Line(item="Cup", price=Decimal("9.90"))])
+INVOICE = Invoice(due=date(2027, 1, 31), lines=[Line(itemName="Cup", price=Decimal("9.90"))])
 
 
 @pytest.fixture(scope="module")
@@ -127,6 +127,19 @@ def test_a_pydantic_class_is_a_schema_and_an_output(service, model):
         generate(service, step(model, schema=Invoice))
 
 
+@pytest.mark.parametrize("model", WIRES)
+def test_any_type_is_a_schema(service, model):
+    service.script(INVOICE.lines)
+    assert generate(service, step(model, schema=list[Line])).output(list[Line]) == INVOICE.lines
+
+
+def test_a_retry_and_an_economy_run_end_as_they_would_for_real(service):
+    service.script(testing.error(429), "Second try.")
+    assert generate(service, step("groq/m")).output(str) == "Second try."
+    service.client.put_rule("cheap", {"steps": [step(WIRES[2])], "economy": True})
+    assert service.client.generate("cheap", wait=True, timeout=30).output(str) == "Second try."
+
+
 def test_a_failed_run_does_not_pass_an_earlier_step_off_as_its_result(service):
     service.script("Notes.", testing.truncated())
     service.client.put_rule("two", {"steps": [step(WIRES[0], name="notes"), step(WIRES[0])]})
@@ -153,6 +166,8 @@ def test_paths_bytes_and_models_are_inputs(service, tmp_path):
     for wrong, message in ((b"hello", "not a PDF or a PNG"), (tmp_path / "gone.pdf", "No such file")):
         with pytest.raises(fullstop.ConfigError, match=message):
             service.client.generate("rule", {"a": wrong})
+    with upload.open("rb") as file, pytest.raises(TypeError, match="cannot be an open file"):
+        service.client.generate("rule", {"a": file})
 
 
 def test_the_client_alone_imports_neither_pydantic_nor_the_server():
