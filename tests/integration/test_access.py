@@ -192,3 +192,16 @@ def test_links_say_https_behind_a_proxy_that_nobody_has_listed(start, provider):
     rule = app.rule(step(provider.script(answer())))
     run = app.post(f"/rules/{rule}/generate", host="ai.shop.example", x_forwarded_proto="https")
     assert run["status_url"].startswith("https://ai.shop.example/status/")
+
+
+@serve_only
+def test_a_reader_follows_a_link_signs_in_and_is_on_that_page_until_revoked(app, browser):
+    key, page, wanted = new_key(app), browser.new_page(), f"{app.url}/ui/runs?status=failed"
+    page.goto(wanted)
+    page.get_by_label("API key").fill(key["key"])
+    page.keyboard.press("Enter")
+    page.wait_for_url(wanted)
+    assert page.goto(f"{app.url}/ui/keys").status == 403
+    app.http.delete(f"/keys/{key['id']}")
+    page.goto(wanted)
+    assert "/ui/sign-in" in page.url
