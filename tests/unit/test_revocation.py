@@ -2,9 +2,10 @@
 
 import asyncio
 
+from fullstop.api.auth import RequireAccess
+
 from fullstop.access import keys
 from fullstop.access.keyring import Keyring
-from fullstop.api.auth import RequireAccess
 from fullstop.runtime import Runtime
 from fullstop.settings import load_settings
 
