@@ -7,10 +7,7 @@ from fastapi.openapi.utils import get_openapi
 from pydantic import BaseModel, TypeAdapter
 from pydantic.json_schema import models_json_schema
 
-from fullstop.access.keys import NewKey
 from fullstop.client.results import ProblemDocument
-from fullstop.limits.label_budgets import Budget
-from fullstop.rules.schema import Generate, GenerateBatch, Probe, Rule
 
 from . import scopes
 
@@ -22,6 +19,8 @@ _PARAMETERS = {
     "If-None-Match": ("header", "With `*`, the answer is 412 if the rule exists."),
     "key": ("query", "The run's key, if it has one."),
 }
+# Every model that a route has declared, by name.
+_bodies: dict[str, type[BaseModel]] = {}
 
 
 def takes(body: type[BaseModel] | None, *parameters: str, required: bool = False) -> dict[str, Any]:
@@ -37,6 +36,7 @@ def takes(body: type[BaseModel] | None, *parameters: str, required: bool = False
         ]
     }
     if body:
+        _bodies[body.__name__] = body
         content = {"application/json": {"schema": {"$ref": _REF.format(model=body.__name__)}}}
         extra["requestBody"] = {"required": required, "content": content}
     return extra
@@ -46,7 +46,7 @@ def document(app: FastAPI) -> dict[str, Any]:
     if app.openapi_schema is None:
         found = get_openapi(title=app.title, version=app.version, summary=app.summary, routes=app.routes)
         _, bodies = models_json_schema(
-            [(model, "validation") for model in (Rule, NewKey, Budget, Generate, GenerateBatch, Probe)],
+            [(model, "validation") for model in _bodies.values()],
             ref_template=_REF,
         )
         schemas = found["components"]["schemas"]
