@@ -67,15 +67,44 @@ def invalid(field: str, message: str, code: str = "invalid") -> Problem:
     return Problem(422, code, f"{field}: {message}", errors=[{"field": field, "message": message}])
 
 
+# By pydantic's type of error. The braces take its context.
+_PLAIN_WORDS = {
+    "extra_forbidden": "unknown field; check its spelling",
+    "missing": "must be given",
+    **dict.fromkeys(("int_type", "int_parsing", "int_from_float"), "must be a whole number"),
+    **dict.fromkeys(
+        ("float_type", "float_parsing", "decimal_type", "decimal_parsing"), "must be a number, such as 2.5"
+    ),
+    **dict.fromkeys(("bool_type", "bool_parsing"), "must be true or false"),
+    **dict.fromkeys(("dict_type", "model_type"), "must be an object of names and values"),
+    **dict.fromkeys(("literal_error", "enum"), "must be {expected}"),
+    "list_type": "must be a list",
+    "string_type": "must be text",
+    "string_too_short": "must not be empty",
+    "string_too_long": "must be at most {max_length:,} characters",
+    "too_short": "needs at least {min_length:,}",
+    "too_long": "takes at most {max_length:,}",
+    "greater_than": "must be more than {gt}",
+    "greater_than_equal": "must be at least {ge}",
+    "less_than_equal": "must be at most {le}",
+}
+
+
+def _in_plain_words(error: Mapping[str, Any]) -> str:
+    if error.get("ctx", {}).get("pattern") == "^[A-Za-z0-9_][A-Za-z0-9_-]{0,63}$":
+        return "must be 1 to 64 letters, digits, _ or -, and not start with -"
+    if words := _PLAIN_WORDS.get(error["type"]):
+        return words.format_map(error.get("ctx", {}))
+    return str(error["msg"]).removeprefix("Value error, ")
+
+
 def invalid_fields(errors: Iterable[Mapping[str, Any]]) -> Problem:
     """Word pydantic's errors. The offending values are left out, since they can be keys."""
     listed = [
         {
             # Parts in angle brackets are the tags of unions, which users never type.
             "field": ".".join(str(part) for part in error["loc"] if not str(part).startswith("<")) or "body",
-            "message": "unknown field; check its spelling"
-            if error["type"] == "extra_forbidden"
-            else error["msg"].removeprefix("Value error, "),
+            "message": _in_plain_words(error),
         }
         for error in errors
     ][:20]

@@ -63,7 +63,7 @@ def test_a_rule_is_created_updated_listed_and_deleted(app, provider):
         ({"steps": [PLAIN | {"prompt": "{{ product }}"}]}, "steps.0.prompt", "inputs.product"),
         ({"steps": [PLAIN | {"prompt": "{{ steps.later }}"}]}, "steps.0.prompt", "not an earlier step"),
         ({"steps": [PLAIN | {"prompt": "{{ inputs.a }}" * 100_000}]}, "steps", "inside their tags"),
-        ({"steps": [PLAIN | {"max_tokens": 0}]}, "steps.0.max_tokens", "greater than"),
+        ({"steps": [PLAIN | {"max_tokens": 0}]}, "steps.0.max_tokens", "at least 1"),
         ({"steps": [PLAIN | {"schema": {"type": "text"}}]}, "steps.0.schema", "JSON Schema"),
         ({"steps": [PLAIN | {"images": ["cup.png"]}]}, "steps.0.images.0", "data URL"),
         ({"steps": [step("anthropic/x", kind="image")]}, "steps.0.models.0", "makes no images"),
