@@ -2,7 +2,8 @@
 
 import random
 
-from sqlmodel import select
+from sqlalchemy import update
+from sqlmodel import col, select
 
 from fullstop.common import clock, jsontext
 from fullstop.providers.prices import Usage
@@ -11,7 +12,7 @@ from fullstop.runs.admit import new_run
 from fullstop.runs.request import RunRequest
 from fullstop.store import counters
 from fullstop.store.tables.ledger import Call, Outcome
-from fullstop.store.tables.rules import RuleLimits
+from fullstop.store.tables.rules import RuleLimits, Rules
 from fullstop.store.tables.runs import CapPlace, Run, Runs, RunStatus, Step, StepState
 from fullstop.store.tx import Tx
 from fullstop.store.unit_of_work import UnitOfWork
@@ -30,6 +31,10 @@ def write(tx: Tx, rules: list[tuple[RuleLimits, Plan]]) -> None:
     if tx.column(select(Runs.id).limit(1)):
         return
     dice, work, now = random.Random(7), UnitOfWork(tx), clock.now()
+    for age, (rule, _) in enumerate(rules, _DAYS):
+        # A rule's page shows only the runs since it was made.
+        made = _id(dice, now - age * clock.DAY)
+        tx.execute(update(Rules).where(col(Rules.id) == rule.id).values(position=made))
     for days_ago in range(_DAYS):
         midnight = now - now % clock.DAY - days_ago * clock.DAY
         busy = dice.uniform(0.7, 1.15) * (1 - days_ago / 28)

@@ -3,8 +3,10 @@
 import json
 import random
 import re
+from itertools import cycle
 
-from fullstop.demo.provider.wires import Answer, Question
+from fullstop.demo.provider.examples import example
+from fullstop.demo.provider.wires import Answer, Json, Question
 
 _LINES = (
     "Made to be lifted, built to be kept: {}.",
@@ -25,6 +27,15 @@ def write(question: Question) -> Answer:
     subject = re.search(r"(?:Describe|for) (.{1,80}?)(?: for |\.|$)", question.prompt)
     lines = [line.format(subject[1] if subject else "this") for line in _LINES]
     count = re.search(r"\b(\d) captions", question.prompt)
-    captions = {"captions": lines[: int(count[1]) if count else 1]}
-    text = json.dumps(captions) if "response_format" in question.body else " ".join(lines)
+    text = " ".join(lines)
+    if (schema := _schema_of(question)) is not None:
+        text = json.dumps(example(schema, cycle(lines), int(count[1]) if count else 1))
     return Answer(text, reasoning_tokens=380 if question.model == "thinker" else 0)
+
+
+def _schema_of(question: Question) -> Json | None:
+    """The whole schema is in the system prompt whenever the request's own field could not hold it."""
+    told = re.search(r"JSON Schema: (\{.*\})$", question.blocks[0].text) if len(question.blocks) > 1 else None
+    asked = question.body.get("response_format", {}).get("json_schema", {})
+    schema: Json | None = json.loads(told[1]) if told else asked.get("schema")
+    return schema
