@@ -9,6 +9,7 @@ from fullstop.common import clock
 from fullstop.errors import invalid
 from fullstop.ledger import reports, rollups, usage
 from fullstop.rules.plan import Plan
+from fullstop.rules.sandbox import without_blocking
 from fullstop.runs import many
 from fullstop.runs.reading import RunFilter
 from fullstop.runtime import Runtime
@@ -28,13 +29,20 @@ class Forecast:
     worst_case: int | None
 
 
-def worst_case(runtime: Runtime, plan: Plan) -> int | None:
-    """Of one run on the default inputs, if every arm is called and fills its cap."""
-    costs = []
+async def worst_cases(runtime: Runtime, plan: Plan) -> list[list[int | None]]:
+    """By step and arm, on the default inputs."""
+    found = []
     for step in plan.steps:
-        prompt = step.sketch(plan.defaults)
-        costs += [arm.worst_case(prompt, arm.cap(prompt.items, runtime.rules.reasoners)) for arm in step.arms]
-    return _sum(costs)
+        prompt = await without_blocking(step.sketch, plan.defaults)
+        found.append(
+            [arm.worst_case(prompt, arm.cap(prompt.items, runtime.rules.reasoners)) for arm in step.arms]
+        )
+    return found
+
+
+async def worst_case(runtime: Runtime, plan: Plan) -> int | None:
+    """Of one run, if every arm is called and fills its cap."""
+    return _sum([cost for costs in await worst_cases(runtime, plan) for cost in costs])
 
 
 def _sum(costs: list[int | None]) -> int | None:
@@ -51,7 +59,7 @@ async def _forecast(runtime: Runtime, rule_id: str, runs: int) -> Forecast:
             costs[step] += sums.cost
             calls[step] += sums.calls - sums.unpriced_calls
     likely = _sum([costs[s.name] // calls[s.name] if calls[s.name] else None for s in plan.steps])
-    most = worst_case(runtime, plan)
+    most = await worst_case(runtime, plan)
     return Forecast(rule_id, runs, likely and likely * runs, most and most * runs)
 
 

@@ -76,7 +76,7 @@ _TURNS = _Kind(
 RULE_FIELDS = {
     "inputs": _INPUTS,
     "daily_budget_usd": _AMOUNT,
-    **dict.fromkeys(("timezone", "schedule", "webhook"), _WORD),
+    **dict.fromkeys(("timezone", "schedule", "webhook", "on_conflict"), _WORD),
     **dict.fromkeys(("daily_cap", "reuse_seconds", "history"), _NUMBER),
     **dict.fromkeys(("paused", "economy"), _SWITCH),
 }
@@ -195,13 +195,16 @@ class RuleForm:
         """The same edits, made to the rule as someone else has saved it, with a note for each field they changed."""
         saved = RuleForm.of(rule)
         theirs = {step.opened["name"]: step.opened for step in saved.steps}
-        # A step that they removed stays only if it was edited here.
-        steps = [step for step in self.steps if step.opened.get("name") in theirs or step.edits()]
-        added = [
-            (i, step) for i, step in enumerate(saved.steps) if step.opened["name"] not in self.opened_steps
+        ours = {step.opened["name"]: step for step in self.steps if "name" in step.opened}
+        # Their steps in their order, but for those removed here. Of the others, only those typed in stay.
+        steps = [
+            ours.get(name, step)
+            for name, step in zip(theirs, saved.steps, strict=True)
+            if name in ours or name not in self.opened_steps
         ]
-        for i, step in added:
-            steps.insert(i, step)
+        for i, step in enumerate(self.steps):
+            if step.opened.get("name") not in theirs and step.edits():
+                steps.insert(i, step)
         notes: Fields = {}
         own = self.own.moved_onto(saved.own.opened, "", notes)
         for i, step in enumerate(steps):

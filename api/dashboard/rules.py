@@ -115,7 +115,7 @@ async def _rule(request: Request, rule_id: str, fields: Fields, problem: Problem
         inputs=listed,
         fields=fields,
         errors=errors_by_field(problem, fields) if problem else {},
-        worst_case=plan and bulk.worst_case(runtime, plan),
+        worst_case=plan and await bulk.worst_case(runtime, plan),
         health={(arm.step, f"{arm.provider}/{arm.model}"): arm for arm in health},
         allowances=await service.database.report(overview.allowances, None, rule_id),
     )

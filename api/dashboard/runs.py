@@ -112,7 +112,7 @@ async def run_page(run_id: str, request: Request) -> Response:
         calls=[ledger_views.call(call) for call in reversed(calls)],
         defaults={name: value for name, value in defaults.items() if name not in run["inputs"]},
         rule_deleted=current is None,
-        worst_case=bulk.worst_case(service.runtime, plans[current]) if current in plans else None,
+        worst_case=await bulk.worst_case(service.runtime, plans[current]) if current in plans else None,
         health={(arm.step, f"{arm.provider}/{arm.model}"): arm for arm in health},
     )
 

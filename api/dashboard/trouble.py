@@ -8,23 +8,28 @@ from fullstop.common.money import usd
 from fullstop.ledger import reports
 from fullstop.ledger.health import ArmHealth
 from fullstop.limits import label_budgets
-from fullstop.runs import overview
+from fullstop.runs import leases, overview
 from fullstop.runs.overview import Activity, Allowance
 from fullstop.runtime import Runtime
+from fullstop.store.tables.rules import RuleLimits
 
+from . import bulk
 from .formats import count
 from .pages import link
 
 # Worst first. An arm's words are its verdicts.
 _WORDS = ("stopped", "down", "used_up", "paused", "failing", "useless", "truncating", "nearly_used", "thin")
 _NEARLY_USED = 0.9
-_MOST_LABELS = 500
+# Of the rules' budgets and of the labels', only this many of the fullest are looked at closely.
+_MOST_JUDGED = 200
 
 
 @dataclass
 class State:
     activity: Activity
+    worker_troubles: list[str]
     allowances: list[Allowance]
+    needs: dict[str, int]  # By rule, the least that its first call needs of a budget.
     labels: list[label_budgets.Use]
     arms: list[ArmHealth]
 
@@ -40,17 +45,38 @@ class Trouble:
 
 async def read(runtime: Runtime) -> State:
     database = runtime.database
+    allowances = await database.report(overview.allowances, runtime.settings.global_budget)
     return State(
         await database.read(overview.activity),
-        await database.report(overview.allowances, runtime.settings.global_budget),
-        await database.report(label_budgets.fullest, _MOST_LABELS),
+        await database.read(leases.troubles),
+        allowances,
+        await _needs(runtime, allowances[:_MOST_JUDGED]),
+        await database.report(label_budgets.fullest, _MOST_JUDGED),
         await reports.arm_health(runtime),
     )
 
 
+async def _needs(runtime: Runtime, allowances: list[Allowance]) -> dict[str, int]:
+    ids = [item.rule for item in allowances if item.rule and item.kind == "daily_budget"]
+    rules = await runtime.database.report(lambda tx: tx.fetch(RuleLimits, ids))
+    plans = await runtime.rules.plans(rule.version for rule in rules.values())
+    return {
+        plan.rule_id: min(filter(None, (await bulk.worst_cases(runtime, plan))[0]), default=0)
+        for plan in plans.values()
+    }
+
+
 def worst_first(state: State) -> list[Trouble]:
-    found = [*_of_activity(state.activity), *_of_arms(state.arms), *_of_allowances(state.allowances)]
-    found += _of_labels(state.labels)
+    found = [
+        *_of_activity(state.activity),
+        *(
+            Trouble("stopped", "A worker cannot store its work", None, words)
+            for words in state.worker_troubles
+        ),
+        *_of_arms(state.arms),
+        *_of_allowances(state.allowances, state.needs),
+        *_of_labels(state.labels),
+    ]
     return sorted(found, key=lambda trouble: _WORDS.index(trouble.word))
 
 
@@ -79,19 +105,19 @@ def _of_arms(arms: list[ArmHealth]) -> Iterator[Trouble]:
         yield Trouble("down", title, f"/ui/rules/{first.rule}#arms", first.reason, first.remedy)
 
 
-def _of_allowances(allowances: list[Allowance]) -> Iterator[Trouble]:
+def _of_allowances(allowances: list[Allowance], needs: dict[str, int]) -> Iterator[Trouble]:
+    """A budget is used up once a call no longer fits, which can be long before it is all spent."""
     for item in allowances:
-        # Calls in flight hold their worst case only for a moment, so a full budget need not be used up.
-        used_up = item.used >= item.limit
+        need = needs.get(item.rule or "", 0) if item.kind == "daily_budget" else 0
+        used_up = item.limit - item.used - (item.held - item.in_flight) < max(need, 1)
         if not used_up and item.share < _NEARLY_USED:
             continue
         if item.kind == "daily_cap":
-            reason, setting = (
-                f"It has used {item.used:,} of its {count(item.limit, 'run')} today.",
-                "its daily cap",
-            )
+            reason = f"It has used {item.used:,} of its {count(item.limit, 'run')} today."
+            setting = "its daily cap"
         else:
             reason = _use_in_words(item.used, item.held, item.limit, "day")
+            reason += f" A call needs up to ${usd(need)}." if need else ""
             setting = "its daily budget" if item.rule else "FULLSTOP_DAILY_BUDGET_USD"
         yield Trouble(
             "used_up" if used_up else "nearly_used",

@@ -64,6 +64,7 @@ class Allowance:
     limit: int
     used: int  # Runs, or known costs.
     held: int = 0  # The worst cases of calls in flight and of calls whose cost is not known.
+    in_flight: int = 0  # The part of that which is freed as those calls end.
 
     @property
     def share(self) -> float:
@@ -79,7 +80,9 @@ def allowances(tx: Tx, global_budget: int | None, only_rule: str | None = None) 
     today.read([*rules, counters.global_day(now)])
 
     def of_budget(rule_id: str | None, timezone: str, amount: int, used: Counter) -> Allowance:
-        return Allowance(rule_id, "daily_budget", timezone, amount, used.spent, used.reserved + used.unknown)
+        return Allowance(
+            rule_id, "daily_budget", timezone, amount, used.spent, used.reserved + used.unknown, used.reserved
+        )
 
     found = []
     for day, rule in rules.items():

@@ -1,0 +1,89 @@
+"""How the dashboard writes amounts and periods, and reads its forms."""
+
+import pytest
+
+from api.dashboard import filters, formats
+from api.dashboard.forms import errors_by_field
+from api.dashboard.rule_form import RuleForm
+from fullstop.common import clock
+from fullstop.common.documents import checked
+from fullstop.errors import Problem
+from fullstop.rules.schema import Rule
+
+LOS_ANGELES = "America/Los_Angeles"
+
+
+@pytest.mark.parametrize(
+    ("amount", "written"),
+    [
+        ("0", "$0.00"),
+        ("2.4", "$2.40"),
+        ("1234.56789", "$1,234.5679"),
+        ("0.99996", "$1.00"),
+        (140_000_000, "$0.0140"),
+        (1, "<$0.0001"),
+        (-(10**10), "\u2212$1.00"),
+        (None, "unknown"),
+    ],
+)
+def test_an_amount_has_one_form(amount, written):
+    assert formats.money(amount).striptags() == written
+
+
+def test_a_message_stays_text_and_gets_the_pages_forms():
+    shown = formats.message("<b> needs $0.819230, since 2020-01-02T03:04:05.000000Z.")
+    assert (shown.striptags(), "<b>" in shown) == ("<b> needs $0.8192, since 2 Jan 2020 03:04.", False)
+
+
+@pytest.mark.parametrize("span", [("2026-12-01", "2026-12-31"), ("2026-12", "2026-12")])
+def test_both_ends_of_a_period_count(span):
+    period = filters.Period.of({"since": span[0], "until": span[1]}, LOS_ANGELES)
+    assert clock.rfc3339(period.until) == "2027-01-01T08:00:00.000000Z"
+    assert (period.words(), period.file_name()) == ("1 Dec 2026 to 31 Dec 2026", "2026-12-01-to-2026-12-31")
+
+
+def test_seven_days_are_whole_days():
+    start = clock.to_datetime(
+        filters.Period.of({"since": "7d", "until": "now"}, LOS_ANGELES).since, LOS_ANGELES
+    )
+    assert (f"{start:%H:%M}", (filters.today(LOS_ANGELES) - start.date()).days) == ("00:00", 6)
+
+
+def rule(*names, **fields):
+    return {"steps": [{"name": name, "models": ["openai/x"], "prompt": name} for name in names], **fields}
+
+
+def typed(opened, changes):
+    return RuleForm.from_fields(RuleForm.of(opened).fields() | changes)
+
+
+def test_what_has_no_field_is_kept():
+    opened = rule("a", later_setting=[1])
+    opened["steps"][0]["later_setting"] = {"x": None}
+    assert typed(opened, {"daily_cap": "1,000"}).document() == opened | {"daily_cap": 1000}
+
+
+def test_edits_move_onto_steps_that_were_added_removed_and_reordered_meanwhile():
+    form = typed(rule("a", "b", "c", "d", "e"), {"steps.0.prompt": "Mine.", "steps.3.prompt": "Kept."})
+    del form.steps[4]
+    theirs = rule("new", "b", "a", "e", daily_cap=5)
+    theirs["steps"][2]["prompt"] = "Theirs."
+    moved, notes = form.moved_onto(theirs)
+    merged = RuleForm.from_fields(moved.fields()).document()
+    assert [step["prompt"] for step in merged["steps"]] == ["new", "b", "Mine.", "Kept."]
+    assert merged["daily_cap"] == 5
+    assert set(notes) == {"daily_cap", "steps.0.name", "steps.2.prompt", "steps.3.name"}
+    assert "Theirs." in notes["steps.2.prompt"]
+
+
+def test_errors_are_in_plain_words_beside_their_fields():
+    changes = {"daily_cap": "ten", "daily_budget_usd": "-1", "steps.0.name": "my step", "steps.0.models": ""}
+    form = typed(rule("a"), changes)
+    with pytest.raises(Problem) as refused:
+        checked(Rule, form.document())
+    assert errors_by_field(refused.value, form.fields()) == {
+        "daily_cap": "Must be a whole number.",
+        "daily_budget_usd": "Must be at least 0.",
+        "steps.0.name": "Must be 1 to 64 letters, digits, _ or -, and not start with -",
+        "steps.0.models": "Must be given.",
+    }
