@@ -12,6 +12,7 @@ from fullstop.runs.service import RunService
 from fullstop.runtime import Runtime
 
 from .app import create_app
+from .bounded_memory import BoundedMemory
 
 
 class _Server(uvicorn.Server):
@@ -36,7 +37,7 @@ async def listening(runtime: Runtime, host: str, port: int) -> AsyncIterator[str
     app = create_app(service)
     # No access log: URLs carry signed tokens. Connections outlast the idle time of common load balancers.
     config = uvicorn.Config(
-        app,
+        BoundedMemory(app),
         log_config=None,
         access_log=False,
         lifespan="off",

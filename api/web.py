@@ -8,11 +8,12 @@ from typing import Annotated, Any
 import orjson
 from fastapi import Query, Request, Response
 from pydantic_core import from_json
-from starlette.requests import ClientDisconnect
 
 from fullstop.common import clock, sizes
 from fullstop.errors import Problem, invalid
 from fullstop.rules.schema import LABEL_NAME
+
+from . import bodies
 
 Limit = Annotated[int, Query(ge=1, le=1000)]
 Moment = Annotated[
@@ -34,26 +35,12 @@ def problem_response(problem: Problem, headers: Mapping[str, str] | None = None)
 
 
 async def read_bytes(request: Request, limit: int) -> bytes:
-    too_large = Problem(413, "too_large", f"The body is over the limit of {limit >> 20} MiB.")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    chunks, size = [], 0
-    try:
-        async for chunk in request.stream():
-            if (size := size + len(chunk)) > limit:
-                raise too_large
-            chunks.append(chunk)
-    except ClientDisconnect:
-        raise Problem(400, "bad_request", "The body was cut off.") from None
-    return b"".join(chunks)
+    return await bodies.read(request, limit)
 
 
 async def read_json(request: Request) -> Any:
     """An empty body is an empty object. The content type is not looked at, since `curl -d` gets it wrong."""
-    body = (await read_bytes(request, sizes.BODY_BYTES)).removeprefix(b"\xef\xbb\xbf")
-    # Counted before parsing, since each value takes far more memory parsed than written.
-    if len(body) > sizes.JSON_VALUES and sum(map(body.count, (b",", b"[", b"{"))) > sizes.JSON_VALUES:
-        raise Problem(413, "too_large", f"The body has over {sizes.JSON_VALUES:,} commas and brackets.")
+    body = await bodies.read_json_text(request)
     try:
         found = from_json(body, allow_inf_nan=False) if body and not body.isspace() else None
     except ValueError as error:

@@ -5,7 +5,7 @@ import json
 from fastapi import APIRouter, Request, Response
 
 from fullstop.client import results
-from fullstop.common import jsontext, signing
+from fullstop.common import signing
 from fullstop.errors import Problem
 from fullstop.runs import inputs, outputs, views
 from fullstop.store.blobs import MissingBlob
@@ -76,8 +76,8 @@ async def get_inputs(run_id: str, request: Request, token: str = "") -> Response
     run = (await runs_of(request).get(run_id)).run
     try:
         if not run.pruned:
-            values = await inputs.load(runtime_of(request).blobs, inputs.StoredInputs.of(run))
-            return Response(jsontext.dumps(values), headers=_HEADERS, media_type="application/json")
+            values = await inputs.load_as_json(runtime_of(request).blobs, inputs.StoredInputs.of(run))
+            return Response(values, headers=_HEADERS, media_type="application/json")
     except MissingBlob:
         pass
     raise Problem(404, "pruned", "This run's inputs have been pruned.")

@@ -5,7 +5,9 @@ import json
 from typing import Any
 
 dumps = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
-_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+_CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
+_canonical = _CANONICAL.encode
+_PIECE = 2**20
 
 
 def same(first: Any, second: Any) -> bool:
@@ -16,6 +18,15 @@ def same(first: Any, second: Any) -> bool:
 def digest(value: Any) -> str:
     """The same for equal JSON values, whatever the order of their keys."""
     return text_digest(_canonical(value))
+
+
+def digest_in_pieces(value: Any) -> str:
+    """The same as `digest`. It is slower, and never holds the whole text, which can be thrice the value's size."""
+    hashed = hashlib.sha256()
+    for piece in _CANONICAL.iterencode(value):
+        for start in range(0, len(piece), _PIECE):
+            hashed.update(piece[start : start + _PIECE].encode())
+    return hashed.hexdigest()[:32]
 
 
 def text_digest(text: str) -> str:

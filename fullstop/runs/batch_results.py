@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +18,7 @@ from sqlmodel import col
 from fullstop.catalogue.mapping import Choices
 from fullstop.catalogue.results import Format, Result, Results
 from fullstop.catalogue.rows import Catalogue, read_table
-from fullstop.common import sizes
+from fullstop.common import request_memory, sizes
 from fullstop.common.money import total_usd
 from fullstop.runs import batch_views, uploads, views
 from fullstop.runs.views import Json, Links
@@ -57,7 +58,7 @@ _VERSIONS = select(_VERSION_OF_ROW).select_from(BatchRows).where(_OF_BATCH).dist
 @dataclass(slots=True)
 class _Page:
     rows: list[Json]
-    outputs: dict[str, list[StepOutput]]
+    size: int  # Of its runs' inputs and outputs.
     next: int | None
 
 
@@ -66,9 +67,11 @@ async def page(
 ) -> tuple[list[Json], int | None]:
     """Rows from the position `first`, and where the next page starts. The rows are for `orjson.dumps`."""
     found = await runtime.database.report(_page, batch_id, first, limit, only_failed)
+    await request_memory.make_room(request_memory.COPIES * found.size)
+    outputs = await runtime.database.report(_outputs, [row["run_id"] for row in found.rows if row["run_id"]])
     for row in found.rows:
         try:
-            for step in found.outputs.get(row["run_id"], ()):
+            for step in outputs.get(row["run_id"], ()):
                 row["outputs"][step.name] = await views.output(step, runtime.blobs, links)
         except MissingBlob:
             row["outputs"], row["error"] = {}, _PRUNED
@@ -78,13 +81,13 @@ async def page(
 def _page(tx: Tx, batch_id: str, first: int, limit: int, only_failed: bool) -> _Page:
     """It ends early once its runs hold `PAGE_BYTES`."""
     batch_views.stored(tx, batch_id)
-    found, room = _Page([], defaultdict(list), None), sizes.PAGE_BYTES
+    found = _Page([], 0, None)
     listed = tx.rows(_FAILED_ROWS if only_failed else _ROWS, batch=batch_id, first=first, limit=limit + 1)
     for position, key, run_id, problem, status, cost, unpriced_calls, error, pruned, size in listed:
-        if room < 0 or len(found.rows) == limit:
+        if found.size > sizes.PAGE_BYTES or len(found.rows) == limit:
             found.next = position
             break
-        room -= size or 0
+        found.size += size or 0
         failure = problem or error
         found.rows.append(
             {
@@ -97,9 +100,13 @@ def _page(tx: Tx, batch_id: str, first: int, limit: int, only_failed: bool) -> _
                 "run_id": run_id,
             }
         )
-    runs = [row["run_id"] for row in found.rows if row["run_id"]]
+    return found
+
+
+def _outputs(tx: Tx, runs: list[str]) -> dict[str, list[StepOutput]]:
+    found = defaultdict(list)
     for step in sorted(tx.load(StepOutput, _OUTPUTS, runs=runs), key=lambda step: step.position):
-        found.outputs[step.run_id].append(step)
+        found[step.run_id].append(step)
     return found
 
 
@@ -146,9 +153,15 @@ async def file(runtime: Runtime, batch_id: str, links: Links, format: Format) ->
 async def _from_a_thread(chunks: Iterator[bytes]) -> AsyncIterator[bytes]:
     """The writers are plain loops that would hold up every other request. Each download has a thread of its own,
     since it waits on the event loop, whose own work needs the shared threads."""
-    thread = ThreadPoolExecutor(1)
+    thread, context = ThreadPoolExecutor(1), copy_context()
+
+    def next_chunk() -> bytes | None:
+        return context.run(
+            lambda: next(chunks, None)
+        )  # In the request's context, which has its share of memory.
+
     try:
-        while (chunk := await asyncio.wrap_future(thread.submit(next, chunks, None))) is not None:
+        while (chunk := await asyncio.wrap_future(thread.submit(next_chunk))) is not None:
             yield chunk
     finally:
         thread.shutdown(wait=False)

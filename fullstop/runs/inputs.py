@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic_core import from_json, to_json
+
 from fullstop.common import jsontext
 from fullstop.store.blobs import BlobStore
 from fullstop.store.tables.runs import Run
@@ -41,27 +43,28 @@ class StoredInputs:
 
 def split(inputs: Mapping[str, Any]) -> tuple[str, list[bytes]]:
     """The JSON for the row, and the JSON objects for blobs. A large value stands alone, so runs can share it."""
-    fields = {name: f"{jsontext.dumps(name)}:{jsontext.dumps(value)}" for name, value in inputs.items()}
-    if sum(map(len, fields.values())) + len(fields) <= _SMALL:
-        return _joined(list(fields.values())), []
-    inline: list[str] = []
-    alone: list[str] = []
-    rest: list[str] = []
+    # As bytes, since one emoji would make a whole text take four bytes a character.
+    objects = [to_json({name: value}) for name, value in inputs.items()]
+    if sum(map(len, objects)) - len(objects) <= _SMALL:
+        return _merged(objects).decode(), []
+    inline: list[bytes] = []
+    alone: list[bytes] = []
+    rest: list[bytes] = []
     room = _SHORT_VALUES
-    for field in fields.values():
-        if len(field) < room:
-            inline.append(field)
-            room -= len(field) + 1
-        elif len(field) > _SMALL and len(alone) < _MOST_BLOBS:
-            alone.append(field)
+    for one in objects:
+        if (size := len(one) - 2) < room:
+            inline.append(one)
+            room -= size + 1
+        elif size > _SMALL and len(alone) < _MOST_BLOBS:
+            alone.append(one)
         else:
-            rest.append(field)
-    groups = [[field] for field in alone] + ([rest] if rest else [])
-    return _joined(inline), [_joined(group).encode() for group in groups]
+            rest.append(one)
+    return _merged(inline).decode(), alone + ([_merged(rest)] if rest else [])
 
 
-def _joined(fields: list[str]) -> str:
-    return f"{{{','.join(fields)}}}"
+def _merged(objects: list[bytes]) -> bytes:
+    """JSON objects that share no name, as one."""
+    return b"{%b}" % b",".join(memoryview(one)[1:-1] for one in objects if one != b"{}")
 
 
 async def store(blobs: BlobStore, run_id: str, inline: str, parts: list[bytes]) -> StoredInputs:
@@ -74,5 +77,9 @@ async def store(blobs: BlobStore, run_id: str, inline: str, parts: list[bytes]) 
 async def load(blobs: BlobStore, stored: StoredInputs) -> dict[str, Any]:
     inputs: dict[str, Any] = json.loads(stored.inline)
     for blob_id in stored.blob_ids():
-        inputs |= json.loads(await blobs.get(blob_id))
+        inputs |= from_json(await blobs.get(blob_id))
     return inputs
+
+
+async def load_as_json(blobs: BlobStore, stored: StoredInputs) -> bytes:
+    return _merged([stored.inline.encode(), *[await blobs.get(blob_id) for blob_id in stored.blob_ids()]])

@@ -185,7 +185,12 @@ def matching(tx: Tx, wanted: RunFilter, limit: int, cursor: str | None) -> tuple
 
 
 def page(tx: Tx, wanted: RunFilter, limit: int, cursor: str | None) -> tuple[list[RunRecord], str | None]:
-    """It ends early once its runs hold `PAGE_BYTES`."""
+    ids, _, cursor = page_ids(tx, wanted, limit, cursor)
+    return in_order(tx, ids), cursor
+
+
+def page_ids(tx: Tx, wanted: RunFilter, limit: int, cursor: str | None) -> tuple[list[str], int, str | None]:
+    """With the bytes that the runs hold, and the next cursor. It ends early once they hold `PAGE_BYTES`."""
     columns = shape_of(Run).table.c
     listed = search.newest(tx, (columns.id, columns.size), search_for(tx, wanted), limit + 1, cursor)
     ids: list[str] = []
@@ -196,5 +201,9 @@ def page(tx: Tx, wanted: RunFilter, limit: int, cursor: str | None) -> tuple[lis
             break
         ids.append(run_id)
         room -= size
+    return ids, sizes.PAGE_BYTES - room, cursor
+
+
+def in_order(tx: Tx, ids: list[str]) -> list[RunRecord]:
     found = by_id(tx, ids)
-    return [found[run_id] for run_id in ids], cursor
+    return [found[run_id] for run_id in ids if run_id in found]

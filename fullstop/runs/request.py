@@ -2,11 +2,11 @@
 
 import asyncio
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from fullstop.common import clock, jsontext
+from fullstop.common import clock, jsontext, request_memory
 from fullstop.common.group_commit import GroupCommit
 from fullstop.errors import Problem, TemplateError
 from fullstop.queues import job_id
@@ -119,7 +119,9 @@ class Preparer:
     async def prepare(self, request: RunRequest, given: Mapping[str, Any]) -> RunRequest:
         """Checks the templates, looks for answers to reuse, and stores large inputs."""
         inline, parts = inputs.split(given)
-        if request.idempotency_key:
+        if request.idempotency_key and parts:
+            request.inputs_digest = await asyncio.to_thread(jsontext.digest_in_pieces, given)
+        elif request.idempotency_key:
             request.inputs_digest = jsontext.digest(given)
         prompt = await self._check(request, given)
         request.inputs = await inputs.store(self._runtime.blobs, request.run_id, inline, parts)
@@ -133,8 +135,10 @@ class Preparer:
     async def prepare_resume(self, request: RunRequest) -> RunRequest:
         assert request.resumes
         request.inputs = StoredInputs.of(request.resumes)
+        if is_large := request.inputs.blobs != inputs.NO_BLOBS:
+            await request_memory.make_room_for_a_page()
         # One at a time, since a thousand runs' photos would not fit in memory together.
-        async with self._loading:
+        async with self._loading if is_large else nullcontext():
             with suppress(MissingBlob):  # It has just been pruned, which admitting it will find.
                 await self._check(request, await inputs.load(self._runtime.blobs, request.inputs))
         return request

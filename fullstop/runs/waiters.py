@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from weakref import WeakValueDictionary
 
+from fullstop.common import request_memory
 from fullstop.common.background import alongside, every, wait_for
 from fullstop.runs import reading
 from fullstop.runtime import Runtime
@@ -31,6 +32,7 @@ class Waiters:
             yield
 
     async def wait(self, run_id: str, seconds: float) -> None:
+        request_memory.release()  # Its inputs are stored, and it holds nothing while it waits.
         if run_id in self._recent:
             del self._recent[run_id]
         else:

@@ -7,16 +7,17 @@ and removing lock the blob's row, so a blob that a run uses is never removed.
 import asyncio
 import hashlib
 import logging
+import time
 from collections.abc import Collection
 
 from sqlalchemy import delete, exists
 from sqlmodel import col, select
 
-from fullstop.common import clock
-from fullstop.errors import refusal
+from fullstop.common import clock, request_memory
+from fullstop.errors import Problem, refusal
 from fullstop.settings import Settings
 from fullstop.store.bucket import Bucket, BucketError
-from fullstop.store.database import Database
+from fullstop.store.database import Database, Unavailable
 from fullstop.store.pools import BLOB
 from fullstop.store.sql import among
 from fullstop.store.tables.blobs import Blob, BlobInfo, BlobPlace, Blobs, BlobUse, BlobUses
@@ -34,9 +35,19 @@ class MissingBlob(Exception):
     """The blob has been pruned."""
 
 
+class BucketUnavailable(Unavailable):
+    """A worker waits it out, as it does for the database."""
+
+    def __init__(self, cause: BucketError, detail: str) -> None:
+        Problem.__init__(self, 503, "bucket_unavailable", detail)
+        self.reason = str(cause)
+
+
 class BlobStore:
     def __init__(self, database: Database, settings: Settings) -> None:
         self._database = database
+        self._outage_seconds = settings.outage_seconds
+        self._down_since: float | None = None
         self.bucket = Bucket(settings.blob_url) if settings.blob_url else None
 
     async def put(self, run_id: str, data: bytes, retry_forever: bool = False) -> str:
@@ -59,16 +70,25 @@ class BlobStore:
         return blob_id
 
     async def get(self, blob_id: str) -> bytes:
+        if request_memory.current.get():
+            info = await self._database.read(lambda tx: tx.get(BlobInfo, blob_id))
+            await request_memory.make_room_to_read(info.size if info else 0)
         blob = await self._database.run(BLOB, lambda tx: tx.get(Blob, blob_id))
         if blob is None:
             raise MissingBlob(blob_id)
         if blob.place is BlobPlace.DATABASE:
             return blob.data
         try:
-            return await self._bucket().get(blob.object_key)
+            data = await self._bucket().get(blob.object_key)
         except BucketError as error:
             detail = f"The bucket did not give a stored value ({error}). Check FULLSTOP_BLOB_URL."
+            if error.may_pass:
+                self._down_since = self._down_since or time.monotonic()
+                if time.monotonic() - self._down_since < self._outage_seconds:
+                    raise BucketUnavailable(error, detail) from None
             raise refusal("bucket_unavailable", detail) from None
+        self._down_since = None
+        return data
 
     async def share(self, run_id: str, blob_ids: Collection[str]) -> bool:
         """Keep another run's blobs for this one too. False if one has been pruned."""

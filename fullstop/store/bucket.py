@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 
-from obstore.exceptions import BaseError
+from obstore.exceptions import BaseError, GenericError
 from obstore.store import S3Store
 
 from fullstop.common import clock
@@ -15,6 +15,10 @@ from fullstop.errors import ConfigError
 
 class BucketError(Exception):
     """The bucket did not do what was asked. The message holds no URL, since one can carry a signature."""
+
+    def __init__(self, reason: str, may_pass: bool = False) -> None:
+        super().__init__(reason)
+        self.may_pass = may_pass  # False for a missing object or a refused key.
 
 
 class Bucket:
@@ -57,7 +61,7 @@ def _plain_errors() -> Iterator[None]:
     try:
         yield
     except (BaseError, OSError) as error:
-        raise BucketError(_reason(error)) from None
+        raise BucketError(_reason(error), may_pass=isinstance(error, GenericError)) from None
 
 
 def _reason(error: Exception) -> str:
