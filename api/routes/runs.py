@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Request, Response
 
 from fullstop.client import results
-from fullstop.common import clock
+from fullstop.common import clock, request_memory
 from fullstop.common.documents import checked
 from fullstop.errors import invalid
 from fullstop.rules.schema import Generate
@@ -78,22 +78,32 @@ async def list_runs(
     request: Request, wanted: Filters, limit: web.Limit = 100, cursor: str | None = None
 ) -> Response:
     """`label.NAME=value` filters too."""
-    found, cursor = await runs_of(request).database.report(reading.page, wanted, limit, cursor or None)
+    database = runs_of(request).database
+    ids, size, cursor = await database.report(reading.page_ids, wanted, limit, cursor or None)
+    await request_memory.make_room(request_memory.COPIES * size)
+    found = await database.report(reading.in_order, ids)
     return web.answer({"items": [await run_view(request, record) for record in found], "next": cursor})
 
 
-@router.post("/runs/cancel", response_model=results.Tally)
+@router.post("/runs/cancel", response_model=results.Tally, openapi_extra=takes(None, "Idempotency-Key"))
 async def cancel_runs(request: Request, wanted: Filters, dry_run: DryRun = False) -> Response:
     """Cancel every live run that matches the filters of `GET /runs`."""
     await _check_filters(request, wanted)
-    return _tally(await many.cancel_matching(runs_of(request), wanted, dry_run), 200)
+    as_of = await _first_asked(request)
+    return _tally(await many.cancel_matching(runs_of(request), wanted, dry_run, as_of), 200)
 
 
-@router.post("/runs/resume", status_code=202, response_model=results.Tally)
+@router.post(
+    "/runs/resume",
+    status_code=202,
+    response_model=results.Tally,
+    openapi_extra=takes(None, "Idempotency-Key"),
+)
 async def resume_runs(request: Request, wanted: Filters, dry_run: DryRun = False) -> Response:
     """Resume every failed or cancelled run that matches the filters of `GET /runs`, and was not resumed before."""
     await _check_filters(request, wanted)
-    return _tally(await many.resume_matching(runs_of(request), wanted, dry_run), 202)
+    as_of = await _first_asked(request)
+    return _tally(await many.resume_matching(runs_of(request), wanted, dry_run, as_of=as_of), 202)
 
 
 async def _check_filters(request: Request, wanted: RunFilter) -> None:
@@ -108,6 +118,14 @@ async def _check_filters(request: Request, wanted: RunFilter) -> None:
             raise invalid(name[:80], "give it once, with a value")
     if wanted == RunFilter():
         raise invalid("query", "give at least one filter, such as rule, status or since")
+
+
+async def _first_asked(request: Request) -> int | None:
+    """A retry acts on the runs as they were the first time, and not on those that have come or failed since."""
+    if key := web.idempotency_key(request):
+        asked = [key, request.url.path, sorted(request.query_params.multi_items())]
+        return await runs_of(request).database.write(many.first_asked, asked)
+    return None
 
 
 def _tally(tally: many.Tally, status: int) -> Response:

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from fullstop.cli import apply, budgets, generate, keys, ledger, processes, rules, upkeep
+from fullstop.cli import actions, apply, budgets, generate, keys, ledger, processes, rules, upkeep
 from fullstop.cli.output import printable
 from fullstop.common.environment import export_dotenv
 from fullstop.errors import FullstopError
@@ -23,8 +23,8 @@ for command in (
         generate.generate,
         generate.results,
         generate.runs,
-        generate.cancel,
-        generate.resume,
+        actions.cancel,
+        actions.resume,
         ledger.usage,
         budgets.budgets,
         rules.probe,

@@ -1,4 +1,4 @@
-"""The commands about runs: generate, results, runs, cancel and resume."""
+"""The commands about runs: generate, results and runs."""
 
 import json
 from pathlib import Path
@@ -23,7 +23,6 @@ from fullstop.common import jsontext
 from fullstop.errors import ConfigError
 
 Wait = Annotated[bool, typer.Option("--wait", help="Wait for the end. Exits 1 unless the run succeeds.")]
-IsBatch = Annotated[bool, typer.Option("--batch", help="The id is a batch's.")]
 Sheet = Annotated[str | None, typer.Option(help="The workbook's sheet, if several have rows.")]
 Encoding = Annotated[str | None, typer.Option(help="The file's encoding, such as cp1252. By default, UTF-8.")]
 Out = Annotated[Path | None, typer.Option(help="Where the rows' results go: .csv, .xlsx or .jsonl.")]
@@ -92,7 +91,7 @@ def generate(
         raise ConfigError(f"--{used[0]} goes with --from.")
     body = {"inputs": given, "labels": labelled, "force": force, "key": key, "economy": economy}
     with Client() as client:
-        _follow(client, client.request("POST", f"/rules/{segment(rule)}/generate", json=body), wait, as_json)
+        follow(client, client.request("POST", f"/rules/{segment(rule)}/generate", json=body), wait, as_json)
 
 
 def results(
@@ -115,7 +114,7 @@ def results(
     )
 
 
-def _follow(client: Client, run: dict[str, Any], wait: bool, as_json: bool) -> None:
+def follow(client: Client, run: dict[str, Any], wait: bool, as_json: bool) -> None:
     while wait and run["finished_at"] is None:
         run |= client.request("GET", f"/runs/{run['id']}", wait=25)
     if as_json:
@@ -152,7 +151,7 @@ def runs(
     """List runs, newest first."""
     with Client() as client:
         if run_id:
-            return _follow(client, client.request("GET", f"/runs/{segment(run_id)}"), False, as_json)
+            return follow(client, client.request("GET", f"/runs/{segment(run_id)}"), False, as_json)
         filters = {"rule": rule, "status": status, "key": key, "batch": batch, "since": since, "limit": limit}
         page = client.request("GET", "/runs", params=filters | {"labels": pairs("--label", labels)})
     if as_json:
@@ -168,31 +167,3 @@ def _listed(run: dict[str, Any]) -> list[Any]:
         dollars(run["cost_usd"]),
         run["created_at"][:19] + "Z",
     ]
-
-
-def cancel(id: str, batch: IsBatch = False, as_json: Json = False) -> None:
-    """Cancel a run or a batch."""
-    _act("cancel", id, batch, False, as_json)
-
-
-def resume(id: str, batch: IsBatch = False, wait: Wait = False, as_json: Json = False) -> None:
-    """Resume a run or a batch, keeping the steps already paid for."""
-    _act("resume", id, batch, wait, as_json)
-
-
-def _act(verb: str, target: str, batch: bool, wait: bool, as_json: bool) -> None:
-    with Client() as client:
-        if not batch:
-            return _follow(client, client.request("POST", f"/runs/{segment(target)}/{verb}"), wait, as_json)
-        if wait:
-            raise ConfigError("--wait is for a single run. Follow a batch in the dashboard.")
-        # A repeated resume would take up the runs that have failed again since the first.
-        found = client.request("POST", f"/batches/{segment(target)}/{verb}", retry=verb == "cancel")
-    if as_json:
-        return show_json(found)
-    say(
-        f"Batch {found['id']}: {found['status']}; "
-        + ", ".join(f"{n} {name}" for name, n in found["counts"].items())
-    )
-    if found.get("not_resumed"):
-        say(f"Some runs were not taken up: {found['not_resumed']['detail']}")

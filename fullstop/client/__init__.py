@@ -18,7 +18,7 @@ import httpx
 from fullstop.client import bodies, results
 from fullstop.client.customers import BudgetUse
 from fullstop.common.environment import DEFAULT_URL, key_file, read_environment
-from fullstop.errors import BudgetRefusal, ConfigError, Problem, UnreachableError, WaitTimeoutError
+from fullstop.errors import BudgetRefusal, ConfigError, Problem, UnreachableError, WaitTimeoutError, invalid
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -162,6 +162,24 @@ class _Operations:
     def _resume(self, run_id: str) -> Steps[results.Run]:
         """A new run that keeps the steps already paid for."""
         return _typed(results.Run, (yield from self._request("POST", f"/runs/{segment(run_id)}/resume")))
+
+    def _cancel_runs(self, /, *, dry_run: bool = False, **filters: Any) -> Steps[results.Tally]:
+        """Cancel every live run that matches. The filters are those of `GET /runs`, and one is needed."""
+        return (yield from self._act_on_runs("/runs/cancel", dry_run, filters))
+
+    def _resume_runs(self, /, *, dry_run: bool = False, **filters: Any) -> Steps[results.Tally]:
+        """Resume every failed or cancelled run that matches, and was not resumed before."""
+        return (yield from self._act_on_runs("/runs/resume", dry_run, filters))
+
+    def _act_on_runs(self, path: str, dry_run: bool, filters: Mapping[str, Any]) -> Steps[results.Tally]:
+        # Left out of the query, a filter that is None would widen the action.
+        for name, value in {**filters, **(filters.get("labels") or {})}.items():
+            if value is None:
+                raise invalid(name, "is None; give it a value, or leave it out")
+        params = {**filters, "dry_run": dry_run or None}
+        if not isinstance(ids := filters.get("ids", ""), str):
+            params["ids"] = ",".join(ids)
+        return _typed(results.Tally, (yield from self._request("POST", path, params=params)))
 
     def _put_rule(
         self, rule_id: str, rule: Mapping[str, Any], *, if_match: str | None = None
@@ -345,6 +363,8 @@ class Client(_Operations):
     runs = _blocking(_Operations._runs)
     cancel = _blocking(_Operations._cancel)
     resume = _blocking(_Operations._resume)
+    cancel_runs = _blocking(_Operations._cancel_runs)
+    resume_runs = _blocking(_Operations._resume_runs)
     put_rule = _blocking(_Operations._put_rule)
     rule = _blocking(_Operations._rule)
     delete_rule = _blocking(_Operations._delete_rule)
@@ -413,6 +433,8 @@ class AsyncClient(_Operations):
     runs = _awaiting(_Operations._runs)
     cancel = _awaiting(_Operations._cancel)
     resume = _awaiting(_Operations._resume)
+    cancel_runs = _awaiting(_Operations._cancel_runs)
+    resume_runs = _awaiting(_Operations._resume_runs)
     put_rule = _awaiting(_Operations._put_rule)
     rule = _awaiting(_Operations._rule)
     delete_rule = _awaiting(_Operations._delete_rule)

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from fullstop.common import clock
+from fullstop.common import clock, jsontext
 from fullstop.errors import Problem
 from fullstop.rules.plan import Plan
 from fullstop.runs import abandon, reading
@@ -16,7 +16,7 @@ from fullstop.runs.request import RunRequest
 from fullstop.runs.service import RunService, why_not_resumable
 from fullstop.store.database import Unavailable
 from fullstop.store.tables.rules import RuleLimits
-from fullstop.store.tables.runs import LIVE, Run, RunStatus
+from fullstop.store.tables.runs import LIVE, IdempotencyKey, Run, RunStatus
 from fullstop.store.tx import Tx
 
 Item = TypeVar("Item")
@@ -65,6 +65,13 @@ async def admit_all(
         if any(request.held for request in requests):
             service.runtime.batch_has_room.set()
     return [answers[index] for index in range(len(items))]
+
+
+def first_asked(tx: Tx, request: object) -> int:
+    """When an action was first asked for. `request` is its idempotency key and all that it asks, as JSON."""
+    key = IdempotencyKey(id=jsontext.digest(request), digest="", run_id="", created_at=clock.now())
+    tx.insert_new([key])
+    return tx.fetch(IdempotencyKey, [key.id])[key.id].created_at
 
 
 async def cancel_matching(

@@ -1,0 +1,105 @@
+"""The commands cancel and resume: for a run, a batch, or every run that matches some filters."""
+
+from typing import Annotated, Any
+
+import typer
+
+from fullstop.cli.generate import Wait, follow
+from fullstop.cli.output import Json, Labels, pairs, say, show_json
+from fullstop.client import Client, segment
+from fullstop.errors import ConfigError
+
+Id = Annotated[str | None, typer.Argument(metavar="[ID]", help="A run's id. Leave it out to use filters.")]
+IsBatch = Annotated[bool, typer.Option("--batch", help="The id is a batch's.")]
+Moment = Annotated[str | None, typer.Option(help="A time, a date or an age such as 7d.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Only count the runs that match the filters.")]
+_DONE = {"cancel": "Cancelled", "resume": "Resumed"}
+
+
+def cancel(
+    id: Id = None,
+    batch: IsBatch = False,
+    rule: str | None = None,
+    status: str | None = None,
+    key: str | None = None,
+    since: Moment = None,
+    until: Moment = None,
+    labels: Labels = None,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+) -> None:
+    """Cancel a run, a batch, or every live run that matches the filters."""
+    filters = _given(labels, rule=rule, status=status, key=key, since=since, until=until)
+    _act("cancel", id, batch, filters, dry_run, False, as_json)
+
+
+def resume(
+    id: Id = None,
+    batch: IsBatch = False,
+    rule: str | None = None,
+    status: str | None = None,
+    key: str | None = None,
+    since: Moment = None,
+    until: Moment = None,
+    labels: Labels = None,
+    dry_run: DryRun = False,
+    wait: Wait = False,
+    as_json: Json = False,
+) -> None:
+    """Resume a run, a batch, or every failed run that matches the filters. Steps already paid for are kept."""
+    filters = _given(labels, rule=rule, status=status, key=key, since=since, until=until)
+    _act("resume", id, batch, filters, dry_run, wait, as_json)
+
+
+def _given(labels: list[str] | None, **filters: str | None) -> dict[str, Any]:
+    found = {name: value for name, value in filters.items() if value is not None}
+    return found | ({"labels": pairs("--label", labels)} if labels else {})
+
+
+def _act(
+    verb: str,
+    target: str | None,
+    batch: bool,
+    filters: dict[str, Any],
+    dry_run: bool,
+    wait: bool,
+    as_json: bool,
+) -> None:
+    if target is None and (batch or not filters):
+        raise ConfigError(
+            f"Say what to {verb}: a run's id, --batch ID, or filters such as --rule and --since."
+        )
+    if wait and (batch or filters or dry_run):
+        raise ConfigError("--wait is for a single run. Follow many in the dashboard.")
+    with Client() as client:
+        if target is None or filters or dry_run:
+            named = {"batch" if batch else "ids": target, "dry_run": dry_run or None}
+            _show_tally(
+                verb, client.request("POST", f"/runs/{verb}", params=filters | named), dry_run, as_json
+            )
+        elif batch:
+            # A repeated resume would take up the runs that have failed again since the first.
+            path = f"/batches/{segment(target)}/{verb}"
+            _show_batch(client.request("POST", path, retry=verb == "cancel"), as_json)
+        else:
+            follow(client, client.request("POST", f"/runs/{segment(target)}/{verb}"), wait, as_json)
+
+
+def _show_tally(verb: str, tally: dict[str, Any], dry_run: bool, as_json: bool) -> None:
+    matched = f"{tally['matched']:,} run{'' if tally['matched'] == 1 else 's'}"
+    if as_json:
+        show_json(tally)
+    else:
+        say(f"Would {verb} {matched}." if dry_run else f"{_DONE[verb]} {tally['done']:,} of {matched}.")
+    if tally["first_refusal"]:
+        say(f"Some runs were not taken up: {tally['first_refusal']['detail']}", err=True)
+        raise typer.Exit(1)
+
+
+def _show_batch(found: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        return show_json(found)
+    counts = ", ".join(f"{count} {name}" for name, count in found["counts"].items())
+    say(f"Batch {found['id']}: {found['status']}; {counts}")
+    if found.get("not_resumed"):
+        say(f"Some runs were not taken up: {found['not_resumed']['detail']}")
