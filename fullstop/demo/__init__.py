@@ -14,13 +14,13 @@ from fullstop.common import clock
 from fullstop.common.environment import data_dir, read_environment
 from fullstop.common.files import read_document
 from fullstop.demo import history
-from fullstop.demo.provider import simulated_provider
+from fullstop.demo.provider import SimulatedProvider
 from fullstop.providers.presets import Price, Provider
 from fullstop.runtime import Runtime
 from fullstop.settings import load_settings
 
 _PRICES = {
-    "demo/writer": Price(input=Decimal(3), output=Decimal(15)),
+    "demo/writer": Price(input=Decimal(3), output=Decimal(15), cache_read=Decimal("0.3")),
     "demo/thinker": Price(input=Decimal(5), output=Decimal(25)),
     "demo/painter": Price(image=Decimal("0.04")),
 }
@@ -33,8 +33,15 @@ async def run_demo(host: str, port: int | None, once: bool) -> None:
         name: given[name] for name in ("PORT", "FULLSTOP_API_KEY") if name in given
     }
     environment |= {"FULLSTOP_DATA_DIR": str(data_dir(given) / "demo"), "FULLSTOP_LOG_LEVEL": "critical"}
-    async with simulated_provider() as base_url:
-        provider = Provider(name="demo", env="DEMO", base_url=base_url, auth="optional", images="images")
+    async with SimulatedProvider().serving() as provider_url:
+        provider = Provider(
+            name="demo",
+            env="DEMO",
+            base_url=f"{provider_url}/v1",
+            auth="optional",
+            images="images",
+            batches=True,
+        )
         settings = load_settings(with_own_key(environment)).model_copy(
             update={"providers": {"demo": provider}, "prices": _PRICES, "demo": True}
         )
@@ -65,12 +72,28 @@ async def _tour(url: str, api_key: str) -> None:
     say("This demo uses a simulated provider. No key is needed and nothing is paid for.")
     since = clock.rfc3339(clock.now())
     async with AsyncClient(url, api_key) as client:
+        items = [{"key": f"medal-{n}", "inputs": {"product": f"medal no. {n}"}} for n in range(1, 41)]
+        catalogue = await client.generate_batch("shop-catalogue", items, name="medals")
         for rule_id, title in (
             ("daily-post", "A run that succeeds: a caption, then its picture"),
             ("tight-cap", "A run that is cut off, although the provider answered HTTP 200"),
         ):
             say(f"\n== {title}")
             show_run(await client.request("POST", f"/rules/{rule_id}/generate", wait=30))
-        say("\n== The ledger of those two runs")
+        say(
+            f"\n== A catalogue of {len(items)} rows in economy, at half price and with its style guide cached"
+        )
+        await _show_economy(client, catalogue.batch_id)
+        say("\n== The ledger of those runs")
         found = await client.request("GET", "/usage/rollups", params={"by": "rule,tag", "since": since})
         show_rollup(["rule", "tag"], found, "UTC")
+
+
+async def _show_economy(client: AsyncClient, batch_id: str) -> None:
+    while (batch := await client.batch(batch_id)).status == "running":
+        await asyncio.sleep(0.1)
+    calls = (await client.calls(rule=batch.rule_id, since=batch.created_at.isoformat())).items
+    submitted = sum(call.economy for call in calls)
+    say(
+        f"{len(calls) - submitted} ordinary calls proved the rule, and {submitted} went in the provider's batch."
+    )

@@ -36,3 +36,14 @@ rules:
         models: [demo/thinker]
         prompt: Write a caption for {{ inputs.product }}.
         max_tokens: 400
+
+  shop-catalogue:
+    inputs: {product: a brass medal}
+    economy: true
+    steps:
+      - name: description
+        models: [demo/writer]
+        # It stands in for a long style guide, which the provider caches.
+        system: "{% for n in range(1, 121) %}Rule {{ n }}: write plainly, and promise only what the shop can keep. {% endfor %}"
+        prompt: Describe {{ inputs.product }} for a shop page.
+        max_tokens: 900

@@ -61,5 +61,5 @@ def test_a_wheel_runs_the_demo_from_another_folder(tmp_path, mode):
     )
     assert all(
         words in printed
-        for words in ("simulated", "succeeded", "truncated: Step caption", "caption:truncated")
+        for words in ("simulated", "succeeded", "truncated: Step caption", "caption:truncated", "36 went in")
     )

@@ -79,10 +79,3 @@ class SimulatedProvider:
         if response["status"] == "queued":
             response["status"] = "cancelled"
         return web.json_response(response)
-
-
-@asynccontextmanager
-async def simulated_provider() -> AsyncIterator[str]:
-    """Gives its base URL."""
-    async with SimulatedProvider().serving() as address:
-        yield f"{address}/v1"
