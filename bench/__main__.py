@@ -4,7 +4,7 @@ import argparse
 import os
 import platform
 
-from . import api, chaos, growth, scale, wide, workers
+from . import api, chaos, growth, savings, scale, wide, workers
 from .rig import Rig
 
 BENCHMARKS = {
@@ -15,6 +15,7 @@ BENCHMARKS = {
         *(scale.history, scale.rollups, scale.soak),
         *(growth.upgrade, growth.waiting),
         *(wide.payloads, wide.catalogue, chaos.chaos),
+        *(savings.savings, savings.economy),
     )
 }
 
