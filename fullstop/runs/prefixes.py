@@ -11,7 +11,7 @@ from fullstop.store.tables.submissions import SentPrefix, SentPrefixes
 from fullstop.store.tx import Tx
 
 # An entry can be read once the response begins, which a call that does not stream cannot see.
-_LONGEST_WARM_UP = 15 * clock.SECOND
+_LONGEST_WARM_UP = 6 * clock.SECOND
 _OTHER_RUNS = select(
     exists().where(col(Markers.rule_id) == bindparam("rule"), col(Markers.run_id) != bindparam("run"))
 )

@@ -5,7 +5,7 @@ from decimal import Decimal
 
 import pytest
 
-from tests.conftest import serve_only
+from tests.conftest import procfile_only, serve_only
 from tests.harness import until
 from tests.harness.replies import PNG_URL
 from tests.harness.simulator import CALL, CREATE, PRICE, RESULTS, check_books, rows
@@ -118,6 +118,7 @@ def test_a_lost_acknowledgement_is_found_again_and_a_broken_download_is_read_aga
     assert len(check_settled(app, simulator)) == sum(batch.size for batch in simulator.batches.created) == 12
 
 
+@procfile_only
 @pytest.mark.parametrize("moment", ["POST /v1/files", CREATE, RESULTS, "DELETE"])
 def test_a_worker_killed_at_any_moment_loses_nothing(simulated, simulator, moment):
     app = simulated()
@@ -135,6 +136,7 @@ def test_a_worker_killed_at_any_moment_loses_nothing(simulated, simulator, momen
     check_settled(app, simulator)
 
 
+@serve_only
 def test_a_drain_waits_for_a_create_and_not_for_its_results(simulated, simulator):
     app = simulated()
     simulator.batches.seconds = None
@@ -171,6 +173,7 @@ def test_a_create_that_no_listing_shows_is_never_sent_again_and_is_booked_if_it_
     assert (len(check_settled(app, simulator)), simulator.count(CREATE)) == (1, 1)
 
 
+@serve_only
 def test_on_expiry_finished_lines_are_kept_and_only_those_surely_unbilled_go_again(simulated, simulator):
     app = simulated()
     simulator.batches.seconds = None
@@ -237,6 +240,7 @@ def test_a_catalogue_proves_its_rule_on_a_few_ordinary_calls(simulated, simulato
     check_settled(app, simulator)
 
 
+@serve_only
 def test_editing_the_rule_and_resuming_the_batch_leaves_submitted_calls_alone(simulated, simulator):
     app = simulated()
     simulator.batches.seconds = None
@@ -277,3 +281,15 @@ def test_a_refused_submission_is_tried_again_only_if_that_may_help(simulated, si
     assert "set batches = false" in app.ended(run)["error"]["message"]
     assert app.calls(run)[0]["cost_usd"] == "0"
     check_settled(app, simulator)
+
+
+@serve_only
+def test_a_result_that_cannot_be_read_costs_only_its_own_line(simulated, simulator):
+    app = simulated()
+    held = simulator.fault("GET /v1/batches/", "hold")
+    runs = start_runs(app, rule_on(app, GPT), 3)
+    assert held.reached.wait(20)
+    name = simulator.batches.created[0].id
+    simulator.batches.files[name] = b"\xff" + simulator.batches.files[name]
+    held.release.set()
+    assert sorted(outcomes(app, app.ended(run)) for run in runs) == [["ok"], ["ok"], ["unknown"]]

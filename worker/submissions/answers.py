@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import replace
+from functools import partial
 
 from pydantic_core import to_json
 
@@ -46,15 +47,14 @@ def never_run() -> Completion:
 
 
 async def record_results(held: HeldSubmission, results: AsyncIterator[Result]) -> int:
-    """Gives how many results were read. One that was recorded before is passed over."""
+    """Gives how many answers were read. One that was recorded before is passed over."""
     readers: dict[str, Reader] = {}
     count = size = 0
     async for result in results:
-        count, size = (
-            count + (result.body is not None and result.status < 300),
-            size + len(to_json(result.body)),
-        )
-        readers[call_id_of(result.line_id)] = lambda arm, result=result: read_result(result, arm)  # type: ignore[misc]
+        # A line that could not be read may have been an answer.
+        count += not result.line_id or (result.body is not None and result.status < 300)
+        size += len(to_json(result.body))
+        readers[call_id_of(result.line_id)] = partial(read_result, result)
         if len(readers) >= _LINES_AT_ONCE or size >= _BYTES_AT_ONCE:
             await _record(held, readers)
             readers, size = {}, 0

@@ -68,7 +68,7 @@ class ProviderApi:
             return parse_object(await _whole_body(response))
 
     async def lines(self, path: str, headers: dict[str, str] | None = None) -> AsyncGenerator[Json, None]:
-        """The objects of a JSONL file, one at a time."""
+        """The objects of a JSONL file, one at a time. A line that is no object is an empty one."""
         async with self.open("GET", path, headers) as response:
             partial = bytearray()
             # httpx's own aiter_lines also splits at U+2028, which JSON text may hold.
@@ -77,7 +77,7 @@ class ProviderApi:
                 for end in ends:
                     line, partial = partial + end, bytearray()
                     if line.strip():
-                        yield parse_object(line)
+                        yield _line(line)
                 partial += rest
                 _check_size(partial)
             if partial.strip():
@@ -93,6 +93,14 @@ async def file_chunks(file: IO[bytes], before: bytes = b"", after: bytes = b"") 
         yield chunk
     if after:
         yield after
+
+
+def _line(raw: bytearray) -> Json:
+    """One bad line must not keep the rest from being read."""
+    try:
+        return parse_object(raw)
+    except ApiError:
+        return {}
 
 
 def parse_object(raw: bytes | bytearray) -> Json:

@@ -163,20 +163,20 @@ async def _collect_background(held: HeldSubmission, status: Status) -> None:
 
 async def turned_away(held: HeldSubmission, completion: Completion) -> None:
     """The provider surely ran nothing. If that may pass, the lines wait for a later submission. If not, they fail."""
-    row, verdict = held.row, guard.failure(completion)
     held.note(ApiError(completion))
-    status = completion.status or 0
-    may_pass = (
-        verdict is not None and (verdict.may_repeat or not verdict.unbilled) and not verdict.out_of_credit
-    )
-    if may_pass:
-        since = await held.database.write(gathering.note_refusal, row.queue)
-        # A queue that others have filled empties within a day.
-        patience = clock.DAY if status == 429 else held.context.runtime.settings.outage_seconds * clock.SECOND
-        may_pass = clock.now() < since + patience
     # The state comes first, so that after a crash the lines that are left are known to be unsent.
-    if await held.move(State.UNSENT, State.LOST) and not may_pass:
+    if await held.move(State.UNSENT, State.LOST) and not await _may_pass(held, completion):
         await answers.record_rest(held, lambda _: _refusal(held, completion))
+
+
+async def _may_pass(held: HeldSubmission, completion: Completion) -> bool:
+    verdict = guard.failure(completion)
+    if verdict is None or verdict.out_of_credit or (verdict.unbilled and not verdict.may_repeat):
+        return False
+    since = await held.database.write(gathering.note_refusal, held.row.queue)
+    # A queue that others have filled empties within a day.
+    seconds = 86_400 if completion.status == 429 else held.context.runtime.settings.outage_seconds
+    return clock.now() < since + seconds * clock.SECOND
 
 
 def _refusal(held: HeldSubmission, completion: Completion) -> Completion:

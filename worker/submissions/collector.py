@@ -31,6 +31,7 @@ class Collector:
         self._context, self._database = context, context.runtime.database
         self._providers, self._worker_id = context.runtime.settings.providers, context.lease.worker_id
         self._held: dict[str, tuple[HeldSubmission, asyncio.Task[None]]] = {}
+        self._may_hold_more = False
         self._let_go = GroupCommit[tuple[Submission, int], None](
             lambda tended: self._database.write(tending.let_go, tended, self._worker_id), retry_forever=True
         )
@@ -59,14 +60,15 @@ class Collector:
         is_due, queues, context.has_submissions = await self._database.read(_what_is_due)
         if context.draining:
             return
-        if is_due and (room := _MOST_HELD - len(self._held)) > 0:
-            # One that is let go while this is asked would come back as it was before.
-            busy = set(self._held)
+        if (is_due or self._may_hold_more) and (room := _MOST_HELD - len(self._held)) > 0:
+            # One that is let go while this is asked may come back as it was before, so it is asked for again.
+            busy, self._may_hold_more = set(self._held), False
             for row in await self._database.run(
                 WRITE, tending.take_due, self._worker_id, room, retry_forever=True
             ):
                 if row.id not in busy:
                     self._start(row, self._look)
+                self._may_hold_more |= row.id not in self._held
         for queue in queues:
             await self._gather(queue)
 
