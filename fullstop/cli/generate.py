@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from fullstop.cli.ledger import Moment
 from fullstop.cli.output import (
     Files,
     Inputs,
@@ -143,7 +144,9 @@ def runs(
     status: str | None = None,
     key: str | None = None,
     batch: str | None = None,
-    since: Annotated[str | None, typer.Option(help="A time, a date or an age such as 7d.")] = None,
+    since: Moment = None,
+    until: Moment = None,
+    tz: Annotated[str | None, typer.Option(help="The time zone of a date, a month or today.")] = None,
     labels: Labels = None,
     limit: int = 20,
     as_json: Json = False,
@@ -152,7 +155,8 @@ def runs(
     with Client() as client:
         if run_id:
             return follow(client, client.request("GET", f"/runs/{segment(run_id)}"), False, as_json)
-        filters = {"rule": rule, "status": status, "key": key, "batch": batch, "since": since, "limit": limit}
+        filters = {"rule": rule, "status": status, "key": key, "batch": batch, "limit": limit}
+        filters |= {"since": since, "until": until, "tz": tz}
         page = client.request("GET", "/runs", params=filters | {"labels": pairs("--label", labels)})
     if as_json:
         return show_json(page)

@@ -178,6 +178,10 @@ def test_runs_are_filtered_by_label_date_and_status(app, provider):
     assert found(status="failed", since="1h") == found(rule=bad) == [failed["id"]]
     assert found(since=failed["created_at"], until=last["created_at"]) == [failed["id"]]
     assert found(until="2020-01", tz="Asia/Bangkok") == found(status="cancelled") == []
+    listed = app.cli(
+        "runs", "--label", f"customer={acme['customer']}", "--until", failed["created_at"]
+    ).stdout
+    assert (first["id"] in listed, failed["id"] in listed) == (True, False)
     app.post(f"/runs/{live['id']}/cancel")
     assert found(status="cancelled") == [live["id"]]
     assert app.get("/runs", status="cancelled", limit=1)["items"][0]["id"] == live["id"]
