@@ -5,13 +5,13 @@ from typing import Annotated, Any
 import typer
 
 from fullstop.cli.generate import Wait, follow
+from fullstop.cli.ledger import Moment
 from fullstop.cli.output import Json, Labels, pairs, say, show_json
 from fullstop.client import Client, segment
 from fullstop.errors import ConfigError
 
 Id = Annotated[str | None, typer.Argument(metavar="[ID]", help="A run's id. Leave it out to use filters.")]
 IsBatch = Annotated[bool, typer.Option("--batch", help="The id is a batch's.")]
-Moment = Annotated[str | None, typer.Option(help="A time, a date or an age such as 7d.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only count the runs that match the filters.")]
 _DONE = {"cancel": "Cancelled", "resume": "Resumed"}
 
