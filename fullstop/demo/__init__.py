@@ -15,15 +15,20 @@ from fullstop.common.environment import data_dir, read_environment
 from fullstop.common.files import read_document
 from fullstop.demo import history
 from fullstop.demo.provider import SimulatedProvider
+from fullstop.limits import label_budgets
 from fullstop.providers.presets import Price, Provider
+from fullstop.rules.schema import Rule
 from fullstop.runtime import Runtime
 from fullstop.settings import load_settings
+from fullstop.store.tables.customers import Period
+from fullstop.store.tables.rules import StoredRule
 
 _PRICES = {
     "demo/writer": Price(input=Decimal(3), output=Decimal(15), cache_read=Decimal("0.3")),
     "demo/thinker": Price(input=Decimal(5), output=Decimal(25)),
     "demo/painter": Price(image=Decimal("0.04")),
 }
+_EACH_CUSTOMER = label_budgets.Budget(usd=Decimal(25), period=Period.MONTH)
 
 
 async def run_demo(host: str, port: int | None, once: bool) -> None:
@@ -47,8 +52,11 @@ async def run_demo(host: str, port: int | None, once: bool) -> None:
         )
 
         async def ready(runtime: Runtime, url: str, stop: asyncio.Event) -> None:
-            await _prepare(runtime)
-            await _tour(url, settings.api_key.get_secret_value() if settings.api_key else "")
+            say("This demo uses a simulated provider. No key is needed and nothing is paid for.")
+            if await _prepare(runtime):
+                await _tour(url, settings.api_key.get_secret_value() if settings.api_key else "")
+            else:
+                say(f"Your changes to its rules are kept. For the tour again, remove {settings.data_dir}.")
             if once:
                 return stop.set()
             say()
@@ -60,16 +68,24 @@ async def run_demo(host: str, port: int | None, once: bool) -> None:
         await process.serve(settings, address, has_worker=True, migrate=True, on_ready=ready)
 
 
-async def _prepare(runtime: Runtime) -> None:
-    rules = []
-    for rule_id, document in read_document(Path(__file__).parent / "rules.yaml")["rules"].items():
-        await runtime.rules.put(rule_id, document)
-        rules.append(await runtime.rules.current(rule_id))
-    await runtime.database.write(history.write, rules)
+async def _prepare(runtime: Runtime) -> bool:
+    """Adds only the rules that were never there, so edits outlast a restart. False if there were any edits."""
+    documents = read_document(Path(__file__).parent / "rules.yaml")["rules"]
+    found = await runtime.database.read(lambda tx: tx.fetch(StoredRule, documents))
+    for rule_id in documents:
+        if rule_id not in found:
+            await runtime.rules.put(rule_id, documents[rule_id])
+    if not found:
+        rules = [await runtime.rules.current(rule_id) for rule_id in documents]
+        await runtime.database.write(history.write, rules)
+        await label_budgets.put(runtime.database, "customer", "*", _EACH_CUSTOMER)
+    return all(
+        not row.deleted and Rule.model_validate_json(row.spec) == Rule.model_validate(documents[row.id])
+        for row in found.values()
+    )
 
 
 async def _tour(url: str, api_key: str) -> None:
-    say("This demo uses a simulated provider. No key is needed and nothing is paid for.")
     since = clock.rfc3339(clock.now())
     async with AsyncClient(url, api_key) as client:
         items = [{"key": f"medal-{n}", "inputs": {"product": f"medal no. {n}"}} for n in range(1, 41)]
