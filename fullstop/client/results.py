@@ -50,6 +50,7 @@ class RunError:
     explanation: str | None = None
     out_of_credit: bool = False
     arms: list[dict[str, Any]] | None = None
+    superseded_by: str | None = None
 
 
 @dataclass
@@ -141,6 +142,7 @@ class Status:
     rule_id: str
     generating_at: datetime | None
     run: Run | None
+    next: Run | None = None
 
 
 @dataclass
@@ -363,6 +365,7 @@ class StoredRule:
     timezone: str
     schedule: str | None
     paused: bool
+    on_conflict: Literal["refuse", "queue_latest"]
     economy: bool
     webhook: str | None
     reuse_seconds: int
