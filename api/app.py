@@ -14,7 +14,7 @@ from fullstop.runs.service import RunService
 from . import dashboard, openapi
 from .auth import RequireAccess
 from .dashboard import session
-from .routes import batches, budgets, keys, links, operations, rules, runs, usage
+from .routes import batches, budgets, keys, links, operations, prune, rules, runs, usage
 from .state import api_key
 from .web import problem_response
 
@@ -33,7 +33,7 @@ def create_app(service: RunService) -> FastAPI:
     app.state.runs = service
     app.state.keys = Keyring(service.database, api_key(service.runtime))
     # Routes are tried in order, so the busiest come first.
-    for module in (runs, links, rules, batches, usage, budgets, keys, operations):
+    for module in (runs, links, rules, batches, usage, budgets, prune, keys, operations):
         app.include_router(module.router)
     dashboard.mount(app)
     app.add_middleware(

@@ -53,7 +53,10 @@ _STATUSES = {
     412: ("rule_changed", "rule_deleted", "rule_exists"),
     422: ("idempotency_key_reused",),
     429: ("queue_full",),
-    503: ("bucket_unavailable",),
+    503: (
+        "bucket_unavailable",
+        "queue_unavailable",
+    ),
 }
 _STATUS_OF_CODE = {code: status for status, codes in _STATUSES.items() for code in codes}
 

@@ -27,31 +27,16 @@ def prune(
     labels: Labels = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only count the runs.")] = False,
 ) -> None:
-    """Drop the inputs, outputs and images of runs that have ended. The ledger stays."""
-    import re
-
+    """Drop the inputs, outputs and images of runs. --label also cancels live ones. The ledger stays."""
     from fullstop import process
-    from fullstop.common import clock
-    from fullstop.rules.schema import LABEL_NAME
-    from fullstop.runs.prune import prune as prune_runs
+    from fullstop.common.documents import checked
+    from fullstop.runs import prune as pruning
     from fullstop.settings import load_settings
 
-    wanted = pairs("--label", labels)
-    if not older_than and not wanted:
+    if not older_than and not labels:
         raise ConfigError("Say which runs to prune: --older-than 90d, --label NAME=VALUE, or both.")
-    if not all(re.fullmatch(LABEL_NAME, name) for name in wanted):
-        raise ConfigError("--label: a label's name is letters, digits, _ and -.")
-    # Elsewhere `3m` is three minutes. Someone who meant months would lose nearly everything.
-    if older_than and re.fullmatch(r"\d+m", older_than):
-        raise ConfigError(
-            f"--older-than {older_than} could be minutes or months. Use s, h, d or w, as in 90d."
-        )
-    try:
-        before = clock.parse_moment(older_than) if older_than else None
-    except ValueError as error:
-        raise ConfigError(f"--older-than {error}.") from None
-
-    count = process.run(
-        process.once(load_settings(), lambda runtime: prune_runs(runtime, before, wanted, dry_run))
-    )
-    say(f"{'Would prune' if dry_run else 'Pruned'} {count:,} runs. Their usage rows stay.")
+    given = {"older_than": older_than, "labels": pairs("--label", labels), "dry_run": dry_run}
+    wanted = checked(pruning.Prune, given)
+    counts = process.run(process.once(load_settings(), lambda runtime: pruning.prune(runtime, wanted)))
+    live = f", {counts.cancelled:,} of them live and so cancelled" if counts.cancelled else ""
+    say(f"{'Would prune' if dry_run else 'Pruned'} {counts.pruned:,} runs{live}. Their usage rows stay.")

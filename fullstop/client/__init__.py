@@ -16,7 +16,7 @@ from urllib.parse import quote
 import httpx
 
 from fullstop.client import bodies, results
-from fullstop.client.customers import BudgetUse
+from fullstop.client.customers import BudgetUse, Pruned
 from fullstop.common.environment import DEFAULT_URL, key_file, read_environment
 from fullstop.errors import BudgetRefusal, ConfigError, Problem, UnreachableError, WaitTimeoutError, invalid
 
@@ -264,6 +264,13 @@ class _Operations:
     def _delete_budget(self, label: str, value: str) -> Steps[None]:
         yield from self._request("DELETE", budget_path(label, value))
 
+    def _prune(
+        self, *, labels: Mapping[str, str] | None = None, older_than: str | None = None, dry_run: bool = False
+    ) -> Steps[Pruned]:
+        """Drop the text of the runs that match. With `labels`, live runs are cancelled and pruned too."""
+        body = {"labels": dict(labels or {}), "older_than": older_than, "dry_run": dry_run}
+        return _typed(Pruned, (yield from self._request("POST", "/prune", json=body)))
+
     def _headroom(self, /, **filters: Any) -> Steps[list[results.Headroom]]:
         found = yield from self._request("GET", "/usage/headroom", params=filters)
         return _typed(list[results.Headroom], found["items"])
@@ -378,6 +385,7 @@ class Client(_Operations):
     calls = _blocking(_Operations._calls)
     health = _blocking(_Operations._health)
     headroom = _blocking(_Operations._headroom)
+    prune = _blocking(_Operations._prune)
     put_budget = _blocking(_Operations._put_budget)
     budget = _blocking(_Operations._budget)
     budgets = _blocking(_Operations._budgets)
@@ -448,6 +456,7 @@ class AsyncClient(_Operations):
     calls = _awaiting(_Operations._calls)
     health = _awaiting(_Operations._health)
     headroom = _awaiting(_Operations._headroom)
+    prune = _awaiting(_Operations._prune)
     put_budget = _awaiting(_Operations._put_budget)
     budget = _awaiting(_Operations._budget)
     budgets = _awaiting(_Operations._budgets)

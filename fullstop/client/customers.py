@@ -1,4 +1,4 @@
-"""What the API answers about budgets by label."""
+"""What the API answers about budgets by label, and about pruning."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -20,3 +20,9 @@ class BudgetUse:
     left_usd: Decimal | None
     resets_at: datetime
     inherited: bool
+
+
+@dataclass
+class Pruned:
+    pruned: int
+    cancelled: int

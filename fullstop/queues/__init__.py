@@ -62,6 +62,9 @@ class Queue(Protocol):
     def finish(self, taken: TakenJob) -> None:
         """Record a job's end, and tell the listeners of its run."""
 
+    async def forget(self, job_ids: list[str]) -> str | None:
+        """Remove the jobs' records, which hold a key and can quote a run. Gives the reason if it cannot."""
+
     async def attend(self) -> None:
         """Keep this process known to the queue as a worker, until cancelled."""
 

@@ -40,6 +40,9 @@ class LocalQueue:
         if self._on_end and job.run_id:
             self._on_end(job.run_id)
 
+    async def forget(self, job_ids: list[str]) -> str | None:
+        return None
+
     async def attend(self) -> None:
         pass
 

@@ -269,6 +269,19 @@ class RedisQueue:
         result = Result(job_id, Result.Type.FAILED, self._blocking, exc_string=text, worker_name=self._name)
         return [str(part) for pair in result.serialize().items() for part in pair]
 
+    async def forget(self, job_ids: list[str]) -> str | None:
+        """A job that is still running loses its token with its record, so its end writes no new one."""
+        try:
+            async with asyncio.timeout(10), self._redis.pipeline() as pipeline:
+                names = await self._current_names()
+                for job_id in (job_id + names.job_suffix for job_id in job_ids):
+                    pipeline.delete(rq.job.Job.key_for(job_id), Result.get_key(job_id))  # type: ignore[no-untyped-call]
+                    pipeline.zrem(names.queue.failed_job_registry.key, job_id)
+                await pipeline.execute()
+        except _TROUBLE as error:
+            return _explain(error)
+        return None
+
     async def attend(self) -> None:
         worker: ConcurrentWorker | None = None
         try:

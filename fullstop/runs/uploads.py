@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from sqlalchemy import delete, exists, or_
+from sqlalchemy import ColumnElement, delete, exists, or_
 from sqlmodel import col
 
 from fullstop.common import clock
@@ -38,5 +38,9 @@ def prune(tx: Tx, before: int) -> None:
     """Remove the uploads made before then, and those that no batch has used within a day."""
     unused = ~exists().where(col(BatchDetails.upload_id) == Uploads.id)
     forgotten = unused & (col(Uploads.id) < clock.first_id_at(clock.now() - clock.DAY))
-    old = delete(Uploads).where(or_(col(Uploads.id) < clock.first_id_at(before), forgotten))
-    blobs.release(tx, [row[0] for row in tx.execute(old.returning(col(Uploads.id)))])
+    remove(tx, or_(col(Uploads.id) < clock.first_id_at(before), forgotten))
+
+
+def remove(tx: Tx, which: ColumnElement[bool]) -> None:
+    removed = tx.execute(delete(Uploads).where(which).returning(col(Uploads.id)))
+    blobs.release(tx, [row[0] for row in removed])

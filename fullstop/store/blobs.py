@@ -9,8 +9,9 @@ import hashlib
 import logging
 import time
 from collections.abc import Collection
+from contextlib import suppress
 
-from sqlalchemy import delete, exists
+from sqlalchemy import bindparam, delete, exists
 from sqlmodel import col, select
 
 from fullstop.common import clock, request_memory
@@ -21,6 +22,7 @@ from fullstop.store.database import Database, Unavailable
 from fullstop.store.pools import BLOB
 from fullstop.store.sql import among
 from fullstop.store.tables.blobs import Blob, BlobInfo, BlobPlace, Blobs, BlobUse, BlobUses
+from fullstop.store.tables.runs import Runs
 from fullstop.store.tx import Tx
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,7 @@ _STILL_USED = select(Blobs.id).where(
     among(Blobs.id, "ids"), exists().where(col(BlobUses.blob_id) == Blobs.id)
 )
 _DELETING = select(Blobs.id).where(Blobs.place == BlobPlace.DELETING)
+_IS_PRUNED = select(Runs.pruned).where(col(Runs.id) == bindparam("run")).with_for_update(read=True)
 
 
 class MissingBlob(Exception):
@@ -58,7 +61,7 @@ class BlobStore:
             key = f"{blob_id}.{clock.new_id()}"
             upload = Blob(id=blob_id, place=BlobPlace.UPLOADING, size=len(data), object_key=key)
             found = await self._database.run(BLOB, _store, run_id, upload, retry_forever=retry_forever)
-            if found.place is not BlobPlace.UPLOADING:
+            if found is None or found.place is not BlobPlace.UPLOADING:
                 return blob_id
             try:
                 await self.bucket.put(found.object_key, data)
@@ -66,7 +69,10 @@ class BlobStore:
             except BucketError as error:
                 fields = {"reason": str(error), "fix": "check FULLSTOP_BLOB_URL; the database took the value"}
                 log.warning("bucket_unavailable", extra={"fields": fields})
-        await self._database.run(BLOB, _store, run_id, blob, retry_forever=retry_forever)
+        found = await self._database.run(BLOB, _store, run_id, blob, retry_forever=retry_forever)
+        if found is None and blob.object_key:
+            with suppress(Problem):  # What is left, the next prune removes.
+                await self._delete_objects(await self._database.run(BLOB, _disown, blob))
         return blob_id
 
     async def get(self, blob_id: str) -> bytes:
@@ -122,14 +128,24 @@ def id_of(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
 
 
-def _store(tx: Tx, run_id: str, blob: Blob) -> BlobInfo:
-    """Gives the blob's row as it now is."""
+def _store(tx: Tx, run_id: str, blob: Blob) -> BlobInfo | None:
+    """Gives the blob's row as it now is. Nothing is stored for a run that has been pruned."""
+    if any(tx.column(_IS_PRUNED, run=run_id)):
+        return None
     tx.insert_new([BlobUse(run_id=run_id, blob_id=blob.id)])
     while (found := tx.get(BlobInfo, blob.id, lock=True)) is None:
         tx.insert_new([blob])
     if found.place is BlobPlace.UPLOADING and blob.place is not BlobPlace.UPLOADING:
         tx.update([blob], Blobs.place, Blobs.data)
     return found
+
+
+def _disown(tx: Tx, blob: Blob) -> list[str]:
+    """For an object whose run was pruned during its upload. Gives its key, unless another run uses it."""
+    if (found := tx.get(BlobInfo, blob.id, lock=True)) and found.object_key == blob.object_key:
+        return []
+    tx.insert_new([Blob(id=blob.object_key, place=BlobPlace.DELETING, size=0)])
+    return [blob.object_key]
 
 
 def share(tx: Tx, run_id: str, blob_ids: Collection[str]) -> bool:

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import sqlite3
 import time
 from collections.abc import Callable
 from typing import TypeVar, TypeVarTuple
@@ -80,6 +81,15 @@ class Database:
                 if gives_up and not retry_forever:
                     raise Unavailable(error) from None
             await asyncio.sleep(min(0.05 * (tries - 1), 0.5))
+
+    async def erase_deleted(self) -> None:
+        """Leave no deleted data in SQLite's files. PostgreSQL's files are its operator's to vacuum."""
+        if isinstance(self._driver, Sqlite):
+            try:
+                await self._driver.erase_deleted()
+            except sqlite3.OperationalError as error:
+                detail = f"SQLite's files may still hold what was pruned ({error}). Prune again."
+                raise Problem(503, "database_unavailable", detail) from None
 
     async def with_sqlalchemy(self, work: Callable[[Connection], T]) -> T:
         """For Alembic: a transaction that no other change of the schema overlaps."""

@@ -5,6 +5,7 @@ import sqlite3
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,10 +26,13 @@ class Sqlite:
         self._local = threading.local()
 
     async def run(self, pool: Pool, work: Callable[[Tx], T]) -> T:
+        return await self._on_thread(pool, lambda: self._perform(work, pool.writes))
+
+    async def _on_thread(self, pool: Pool, work: Callable[[], T]) -> T:
         # SQLite has one writer. Taking turns on one thread is fair, and its busy handler is not.
         shared, size = (WRITE, 1) if pool.writes else (pool, pool.connections)
         threads = self._threads.get(shared) or self._threads.setdefault(shared, ThreadPoolExecutor(size))
-        return await asyncio.get_running_loop().run_in_executor(threads, self._perform, work, pool.writes)
+        return await asyncio.get_running_loop().run_in_executor(threads, work)
 
     def _perform(self, work: Callable[[Tx], T], writes: bool) -> T:
         if not hasattr(self._local, "connection"):
@@ -36,6 +40,17 @@ class Sqlite:
         with self._local.connection as connection:
             connection.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
             return work(_SqliteTx(connection))
+
+    async def erase_deleted(self) -> None:
+        await self._on_thread(WRITE, self._erase_deleted)
+
+    def _erase_deleted(self) -> None:
+        """Old rows stay in free pages, in the unused parts of pages and in the log, until all are written anew."""
+        with closing(self._connect()) as connection:
+            connection.executescript("PRAGMA busy_timeout=15000; VACUUM")
+            is_busy, _, _ = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+        if is_busy:
+            raise sqlite3.OperationalError("a long read keeps the log from being emptied")
 
     def _connect(self) -> sqlite3.Connection:
         self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

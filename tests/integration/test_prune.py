@@ -1,0 +1,147 @@
+"""Pruning a label cancels that customer's live runs and leaves their text nowhere."""
+
+import base64
+import json
+import threading
+import zlib
+from contextlib import closing, suppress
+
+import pytest
+import redis
+
+import fullstop
+from tests.conftest import procfile_only
+from tests.harness import free_port, until
+from tests.harness.provider import Reply
+from tests.harness.replies import answer, echo, failure
+from tests.harness.stack import KEY, step
+
+SECRET, KEPT = "zebra-quartz", "otter-basalt"
+ACME = {"customer": "acme"}
+PROMPT = "{{ inputs.text }}"
+
+
+def in_database(app):
+    """SQLite's files as they are on disk, or every value of PostgreSQL's tables."""
+    if not app.redis:
+        return b"".join(path.read_bytes() for path in app.sqlite_file.parent.iterdir() if path.is_file())
+    tables = app.sql("SELECT tablename FROM pg_tables WHERE schemaname = 'public'")
+    return repr([app.sql(f"SELECT * FROM {table['tablename']}") for table in tables]).encode()
+
+
+def in_redis(app):
+    """RQ stores a failure compressed, so it is unpacked too."""
+    if not app.redis:
+        return b""
+    found = []
+    with closing(redis.Redis.from_url(app.redis.url)) as server:
+        for key in server.scan_iter():
+            found.append(key + (server.dump(key) or b""))
+            if server.type(key) == b"hash":
+                found += server.hvals(key)
+            for _, fields in server.xrange(key) if server.type(key) == b"stream" else ():
+                with suppress(KeyError):
+                    found.append(zlib.decompress(base64.b64decode(fields[b"exc_string"])))
+    return b"".join(found)
+
+
+def send(app, rule, text, key, labels=ACME):
+    return app.generate(rule, inputs={"text": text}, key=key, labels=labels)
+
+
+def test_a_pruned_customers_text_is_nowhere(start, provider):
+    app, go = start(), threading.Event()
+    hook = provider.script(Reply(status=500))
+    fine = app.rule(step(provider.script(echo), prompt=PROMPT), webhook=f"{provider.url}/{hook.name}")
+    quoting = provider.script(lambda seen: failure(400, f"Cannot take {seen.prompt}."))
+    failing = app.rule(step(quoting, prompt=PROMPT))
+    invalid = app.rule(step(provider.script(echo), prompt=PROMPT, schema={"type": "object"}))
+    slow_model = provider.script(answer(hold=go))
+    slow = app.rule(
+        step(slow_model, prompt=PROMPT), on_conflict="queue_latest", webhook=f"{provider.url}/{hook.name}"
+    )
+
+    kept = app.ended(send(app, fine, KEPT, "kept", {"customer": "zenith"}))
+    for i, (rule, times) in enumerate([(fine, 1), (fine, 30_000), (failing, 1), (invalid, 1)]):
+        app.ended(send(app, rule, f"{SECRET} " * times, f"acme-doc-{i}"))
+    items = [{"key": f"acme-doc-{i}", "inputs": {"text": f"{SECRET} {i}"}} for i in range(10, 40)]
+    batch = app.post(f"/rules/{failing}/generate-batch", {"items": items, "labels": ACME})["batch_id"]
+    assert SECRET in until(lambda: app.get(f"/batches/{batch}")["paused_reason"])
+    live = [send(app, slow, f"{SECRET} {i}", "acme-doc-live") for i in range(2)]
+    until(lambda: slow_model.count)
+    assert SECRET.encode() in in_database(app)
+    assert not app.redis or (SECRET.encode() in in_redis(app) and b"acme-doc" in in_redis(app))
+
+    assert app.post("/prune", {"labels": ACME, "dry_run": True})["pruned"] == 36
+    assert not app.get(f"/runs/{live[0]['id']}")["finished_at"]
+    counts = app.post("/prune", {"labels": ACME})
+    assert counts["pruned"] == 36
+    assert counts["cancelled"] >= 2
+    assert [(run["status"], run["pruned"]) for run in map(app.ended, live)] == [("cancelled", True)] * 2
+    until(lambda: slow_model.seen[0].dropped)
+
+    assert SECRET.encode() not in in_database(app) + in_redis(app)
+    assert b"acme-doc" not in in_redis(app)
+    assert KEPT.encode() in in_database(app)
+    assert (app.ended(kept)["outputs"], slow_model.count) == ({"caption": KEPT}, 1)
+    for run in live:
+        sent = until(lambda run=run: [seen.raw for seen in hook.seen if run["id"].encode() in seen.raw])
+        assert SECRET.encode() not in b"".join(sent)
+    assert app.post("/prune", {"labels": ACME}) == {"pruned": 0, "cancelled": 0}
+
+
+@pytest.mark.parametrize(
+    ("reply", "outcome"),
+    [({"text": f"{SECRET} " * 30_000}, "ok"), ({"text": SECRET, "finish": "cut"}, "truncated")],
+    ids=["large", "rejected"],
+)
+def test_an_answer_that_comes_after_the_prune_leaves_only_its_cost(app, provider, reply, outcome):
+    model = provider.script(answer(hold=(go := threading.Event()), **reply))
+    run = send(app, app.rule(step(model)), "", "late", labels := {"customer": model.name})
+    until(lambda: model.count)
+    # As the sweep leaves the run of a worker that was frozen. Unlike a cancel, it does not stop the call.
+    error = json.dumps({"code": "interrupted", "message": ""})
+    app.sql(f"UPDATE runs SET status = 'failed', finished_at = 1, error = '{error}' WHERE id = '{run['id']}'")
+    app.sql(f"DELETE FROM markers WHERE run_id = '{run['id']}'")
+    with fullstop.Client(app.url, KEY) as client:
+        assert client.prune(labels=labels).pruned == 1
+    go.set()
+    until(lambda: app.calls(run)[0]["outcome"] == outcome)
+    assert app.calls(run)[0]["cost_usd"] == "0.003"
+    assert SECRET.encode() not in in_database(app) + in_redis(app)
+
+
+def test_the_command_cancels_by_label_and_never_by_age_alone(start, provider):
+    app, model = start(), provider.script(answer(hold=threading.Event()))
+    run = send(app, app.rule(step(model, prompt=PROMPT)), SECRET, "doc")
+    until(lambda: model.count)
+    assert app.post("/prune", {"older_than": "0s"}) == {"pruned": 0, "cancelled": 0}
+    assert "Pruned 1 runs, 1 of them live" in app.cli("prune", "--label", "customer=acme").stdout
+    assert app.ended(run)["status"] == "cancelled"
+    assert SECRET.encode() not in in_database(app)
+
+
+@procfile_only
+def test_it_says_so_when_redis_could_not_be_cleared(start, provider):
+    app = start()
+    app.ended(send(app, app.rule(step(provider.script(failure(400, SECRET)))), "", "doc"))
+    until(lambda: SECRET.encode() in in_redis(app))
+    away = {"REDIS_URL": f"redis://127.0.0.1:{free_port()}"}
+    assert (
+        "Redis may still hold" in app.cli("prune", "--label", "customer=acme", env=away, check=False).stderr
+    )
+    app.cli("prune", "--label", "customer=acme")
+    assert SECRET.encode() not in in_redis(app)
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/prune", {}),
+        ("/prune", {"older_than": "3m"}),
+        ("/prune", {"label": ACME}),
+        ("/prune?dry_run=1", {"labels": ACME}),
+    ],
+)
+def test_a_request_that_could_prune_too_much_is_refused(app, path, body):
+    assert app.http.post(path, json=body).status_code == 422
