@@ -20,6 +20,7 @@ _EXCEPTIONS: dict[Scope | None, tuple[str, ...]] = {
     Scope.READ: ("POST /ui/sign-out",),
     Scope.GENERATE: (
         "POST (/ui)?/rules/*/(generate|generate-batch|estimate|probe)",
+        "POST /ui/catalogues(/*)?",
         "POST (/ui)?/(runs|runs/*|batches/*)/(cancel|resume)",
     ),
     Scope.ADMIN: ("GET (/ui)?/keys(/.+)?", "GET /ui/(new-rule|rules/*/edit)"),

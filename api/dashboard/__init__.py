@@ -7,14 +7,28 @@ from fastapi.staticfiles import StaticFiles
 
 from fullstop.errors import Problem
 
-from . import budgets, keys, overview, rule_editor, rules, runs, session, submissions, usage
+from . import (
+    batches,
+    budgets,
+    catalogues,
+    keys,
+    overview,
+    rule_editor,
+    rules,
+    runs,
+    session,
+    submissions,
+    usage,
+)
 from .pages import page, redirect
 
 
 def mount(app: FastAPI) -> None:
     app.include_router(session.router, include_in_schema=False)
-    for module in (overview, rules, rule_editor, runs, usage, budgets, keys, submissions):
+    for module in (overview, rules, rule_editor, runs, batches, usage, budgets, keys, submissions):
         app.include_router(module.router, include_in_schema=False, dependencies=[Depends(session.require)])
+    checks = [Depends(catalogues.read_upload), Depends(session.require)]
+    app.include_router(catalogues.router, include_in_schema=False, dependencies=checks)
     app.get("/ui/csrf", include_in_schema=False, dependencies=[Depends(session.require)])(_csrf)
     app.mount("/ui/static", StaticFiles(directory=Path(__file__).parent / "static"))
 

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from fullstop.errors import Problem, invalid
 from fullstop.ledger import reports, usage
 from fullstop.ledger import views as ledger_views
-from fullstop.runs import batches, many, reading, views
+from fullstop.runs import many, reading
 from fullstop.runs.reading import RunFilter, RunRecord
 from fullstop.store.database import Unavailable
 from fullstop.store.tables.rules import RuleLimits
@@ -141,37 +141,3 @@ async def resume_run_now(run_id: str, request: Request) -> Response:
         return await _back_to(request, (await service.resume(run_id)).record)
     except Problem as problem:
         return report(await _back_to(request, record), "The run was not resumed", problem.detail, "bad")
-
-
-@router.get("/batches")
-async def batches_page(request: Request, cursor: str | None = None) -> Response:
-    rows, cursor = await runs_of(request).database.report(batches.page, None, 50, cursor)
-    return page(request, "batches", batches=[views.batch(row) for row in rows], next=cursor)
-
-
-@router.get("/batches/{batch_id}")
-async def batch_page(batch_id: str, request: Request) -> Response:
-    database = runs_of(request).database
-    batch = views.batch(await database.read(batches.get, batch_id))
-    failed, _ = await database.report(
-        reading.page, RunFilter(batch=batch_id, status=RunStatus.FAILED), 20, None
-    )
-    return page(
-        request,
-        "batch",
-        batch=batch,
-        runs=await shown_runs(request, (record for record in failed if not record.run.resumed_as)),
-    )
-
-
-@router.post("/batches/{batch_id}/cancel")
-async def cancel_batch_now(batch_id: str, request: Request) -> Response:
-    return redirect(f"/ui/batches/{(await batches.cancel(runs_of(request), batch_id)).id}")
-
-
-@router.post("/batches/{batch_id}/resume")
-async def resume_batch_now(batch_id: str, request: Request) -> Response:
-    batch, tally = await batches.resume(runs_of(request), batch_id)
-    if tally.first_refusal:
-        raise tally.first_refusal
-    return redirect(f"/ui/batches/{batch.id}")

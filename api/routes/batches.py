@@ -14,6 +14,7 @@ from fullstop.errors import Problem
 from fullstop.rules.schema import EstimateRows, Generate, GenerateBatch
 from fullstop.runs import batch_results, batch_views, batches, estimate
 from fullstop.runs.admit import Admitted
+from fullstop.runs.unchanged import Unchanged
 from fullstop.submissions import reports as submissions
 
 from .. import web
@@ -44,7 +45,7 @@ async def generate_batch(
     )
     items = [_item(item) for item in data["items"]]
     batch_id, answers = await batches.generate(
-        runs_of(request), rule_id, body, items, web.idempotency_key(request)
+        runs_of(request), rule_id, body, items, web.idempotency_key(request), brief=brief
     )
     shown = [await _shown(request, answer, brief) for answer in answers]
     return web.answer({"batch_id": batch_id, "items": shown}, 202, {"location": f"/batches/{batch_id}"})
@@ -58,9 +59,11 @@ def _item(data: Any) -> Generate | batches.Invalid:
         return batches.Invalid(key[:200] if isinstance(key, str) and key.isprintable() else "", problem)
 
 
-async def _shown(request: Request, answer: Admitted | Problem, brief: bool) -> dict[str, Any]:
+async def _shown(request: Request, answer: Admitted | Problem | Unchanged, brief: bool) -> dict[str, Any]:
     if isinstance(answer, Problem):
         return answer.document()
+    if isinstance(answer, Unchanged):
+        return {"id": answer.run_id, "status": "succeeded", "created": False}
     run = answer.record.run
     shown = {"id": run.id, "status": run.status} if brief else await run_view(request, answer.record)
     return shown | {"created": answer.created}

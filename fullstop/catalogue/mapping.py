@@ -22,6 +22,11 @@ class RuleInputs:
     needed: Collection[str] = ()
     whole: bool = False
 
+    @classmethod
+    def of(cls, reads: Mapping[str, Any], defaults: Mapping[str, Any]) -> "RuleInputs":
+        """From a shown rule's `reads` and `inputs`."""
+        return cls(reads["inputs"], defaults, reads["needed"], reads["all"])
+
 
 @dataclass(frozen=True)
 class Choices:
@@ -53,15 +58,15 @@ class Columns:
     def key(self, chosen: str | None) -> int:
         if chosen:
             found = self.find(chosen, chosen=True)
-            problem = f"no header has a column named {chosen!r}"
+            problem, advice = f"no header has a column named {chosen!r}", self.listing()
         else:
-            usual = [self._by_name[name][0] for name in USUAL_KEYS if name in self._by_name]
-            found, problem = (
-                min(usual, default=None),
-                "name the column that tells rows apart with --key-column",
+            found = min(
+                (self._by_name[name][0] for name in USUAL_KEYS if name in self._by_name), default=None
             )
+            problem = "no column is named like SKU or ID"
+            advice = f"Name the column that tells rows apart with --key-column. {self.listing()}"
         if found is None:
-            raise CatalogueError(f"{self._table.name}: {problem}. {self.listing()}")
+            raise CatalogueError(f"{self._table.name}: {problem}.", "key_column", advice)
         return found
 
     def feeds(self, rule: RuleInputs, chosen: Mapping[str, str]) -> dict[str, int]:
@@ -94,8 +99,10 @@ class Columns:
         found = [i for i in similar if self._table.header[i] == name] or similar
         if len(found) > 1:
             options = " or ".join(self.option(name, i) for i in found[:2])
-            message = f"two columns are named {name!r}. Rename one, or choose with {options}."
-            raise self._table.error(self._table.header_line, message)
+            advice = f"Rename one, or choose with {options}."
+            raise self._table.error(
+                self._table.header_line, f"two columns are named {name!r}.", "columns", advice
+            )
         return found[0] if found else None
 
     def closest(self, name: str, taken: Collection[int]) -> int | None:

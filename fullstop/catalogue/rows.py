@@ -18,6 +18,7 @@ from fullstop.common import jsontext, sizes
 JSON_LINES = (".jsonl", ".ndjson")
 # As `reuse_seconds`: an answer to the same request is good however old it is.
 ANY_AGE = 10**9
+TRIAL_ROWS = 10
 _REQUEST_CHARACTERS = 4 * 2**20
 _OTHER_SPREADSHEETS = (".xls", ".xlsb", ".ods", ".numbers")
 _FOOTER = re.compile(r"(grand |sub)?totals?:?|sum|```", re.IGNORECASE)
@@ -131,8 +132,8 @@ class Catalogue:
         extra = f" {lines} no run." if self.extra_lines else ""
         return f"{len(self):,} row{'s' * (len(self) > 1)}{sheet}, with {self.key_column!r} as the key.{extra}"
 
-    def rows(self, limit: int | None = None) -> Iterator[Row]:
-        for line, key, inputs in islice(self._rows, limit):
+    def rows(self, limit: int | None = None, after: int = 0) -> Iterator[Row]:
+        for line, key, inputs in islice(self._rows, after, limit):
             yield Row(line, key, {**self._choices.inputs, **inputs})
 
     def lines(self) -> Iterator[tuple[str, bool, list[Any]]]:
@@ -165,13 +166,14 @@ class Catalogue:
         if not self._rule.read:
             example = "{{ inputs." + (simplified(self.table.header[self.width - 1]) or "name") + " }}"
             problem = "no column feeds the prompt, since the rule reads no input"
-            fix = f"Put a column in the prompt, as in {example}."
-        else:
-            problem = f"no column feeds {', '.join(missing) if self._feeds else 'the prompt'}"
-            suggested = next(filter(None, map(self._suggestion, missing or unfed)), None)
-            option = suggested or f"--column {(missing or unfed)[0]}=HEADER"
-            fix = f"The rule reads: {', '.join(self._rule.read)}. Name an input's column, as in {option}."
-        raise CatalogueError(f"{self.table.name}: {problem}. {self.columns.listing()} {fix}")
+            raise CatalogueError(
+                f"{self.table.name}: {problem}. Put a column in it, as in {example}. {self.columns.listing()}"
+            )
+        problem = f"no column feeds {', '.join(missing) if self._feeds else 'the prompt'}"
+        suggested = next(filter(None, map(self._suggestion, missing or unfed)), None)
+        option = suggested or f"--column {(missing or unfed)[0]}=HEADER"
+        fix = f"The rule reads: {', '.join(self._rule.read)}. Name an input's column, as in {option}."
+        raise CatalogueError(f"{self.table.name}: {problem}.", "columns", f"{self.columns.listing()} {fix}")
 
     def _read(self) -> None:
         header = [simplified(name) for name in self.table.header]
@@ -186,7 +188,7 @@ class Catalogue:
                 inputs = self._inputs(line, cells)
                 if inputs and not key:
                     fix = "Fill it in, remove the row, or choose another --key-column."
-                    raise self.table.error(line, f"it has no {self.key_column}. {fix}")
+                    raise self.table.error(line, f"it has no {self.key_column}.", "key_column", fix)
                 this = (line, inputs, hash(repr(cells)))
                 if is_first := bool(key) and firsts.add(key, this):
                     self._rows.append((line, key, inputs))
@@ -244,8 +246,9 @@ class Catalogue:
                 raise self.table.error(
                     line,
                     f"{self.key_column} {key!r} is also on line {first_line}, with another"
-                    f" {self.columns.labels[self._feeds[name]]}. Choose a --key-column that tells them apart,"
-                    " or read only each key's first line with --keep-first.",
+                    f" {self.columns.labels[self._feeds[name]]}.",
+                    "keep_first",
+                    "Choose a --key-column that tells them apart, or --keep-first to read each key's first line.",
                 )
         return digest == first_digest
 

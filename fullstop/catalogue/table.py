@@ -16,7 +16,24 @@ _SEPARATORS = re.compile(r"[\s_\-*().:/]+")
 
 
 class CatalogueError(ConfigError):
-    """A catalogue cannot be used as it is. The message names the place and the fix."""
+    """A catalogue cannot be used as it is. The message names the place and the fix.
+
+    `option` is the choice that can fix it, and `advice` says how on the command line. A form has fields instead.
+    """
+
+    def __init__(self, problem: str, option: str | None = None, advice: str = "") -> None:
+        super().__init__(f"{problem} {advice}".strip())
+        self.problem, self.option = problem, option
+
+
+class SheetNeeded(CatalogueError):
+    def __init__(self, name: str, sheets: list[str]) -> None:
+        super().__init__(
+            f"{name} has rows on the sheets {', '.join(map(repr, sheets))}.",
+            "sheet",
+            "Choose one with --sheet.",
+        )
+        self.sheets = sheets
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,9 +73,9 @@ class Table:
     # semicolons, and a workbook does not say where it was typed.
     may_group_with_points: bool = False
 
-    def error(self, line: int, message: str) -> CatalogueError:
+    def error(self, line: int, problem: str, option: str | None = None, advice: str = "") -> CatalogueError:
         place = f"sheet {self.sheet!r}, row" if self.sheet else "line"
-        return CatalogueError(f"{self.name}, {place} {line}: {message}")
+        return CatalogueError(f"{self.name}, {place} {line}: {problem}", option, advice)
 
 
 def simplified(name: str) -> str:

@@ -30,13 +30,17 @@ def decoded_lines(file: BinaryIO, name: str, encoding: str | None) -> Iterator[s
     try:
         text = io.TextIOWrapper(file, encoding or "utf-8")
     except LookupError:
-        raise CatalogueError(f"--encoding: there is no encoding named {encoding!r}.") from None
+        raise CatalogueError(
+            f"There is no encoding named {encoding!r}.", "encoding", _NAME_THE_ENCODING
+        ) from None
     try:
         for line in text:
             # Joined or edited files have their byte order mark after spaces, or on a later line.
             yield line.replace("\ufeff", "", 1) if line.lstrip().startswith("\ufeff") else line
     except UnicodeError:
-        raise CatalogueError(f"{name} is not {encoding or 'UTF-8'} text. {_NAME_THE_ENCODING}") from None
+        raise CatalogueError(
+            f"{name} is not {encoding or 'UTF-8'} text.", "encoding", _NAME_THE_ENCODING
+        ) from None
 
 
 def read_csv(lines: Iterator[str], name: str, key_names: Collection[str]) -> Table:
@@ -46,7 +50,7 @@ def read_csv(lines: Iterator[str], name: str, key_names: Collection[str]) -> Tab
         raise CatalogueError(f"{name} is empty.")
     start, delimiter = _find_header(head, key_names)
     if "\0" in head[start]:
-        raise CatalogueError(f"{name} is not text in this encoding. {_NAME_THE_ENCODING}")
+        raise CatalogueError(f"{name} is not text in this encoding.", "encoding", _NAME_THE_ENCODING)
     table = Table(name, [], iter(()), start + 1, may_group_with_points=delimiter == ";")
     table.lines = _records(table, chain(head[start:], lines), delimiter)
     table.header = next(table.lines)[1]

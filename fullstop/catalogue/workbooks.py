@@ -16,6 +16,7 @@ from fullstop.catalogue.number_formats import show_number, show_time
 from fullstop.catalogue.table import (
     LINES_BEFORE_HEADER,
     CatalogueError,
+    SheetNeeded,
     SheetValue,
     Table,
     Unreadable,
@@ -87,12 +88,6 @@ def _only_sheet_with_key(
     if len(found) > 1:
         raise SheetNeeded(name, found)
     return (found or titles)[0]
-
-
-class SheetNeeded(CatalogueError):
-    def __init__(self, name: str, sheets: list[str]) -> None:
-        super().__init__(f"{name} has rows on the sheets {_listed(sheets)}. Choose one with --sheet.")
-        self.sheets = sheets
 
 
 def _listed(titles: list[str]) -> str:

@@ -12,12 +12,11 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from fullstop.catalogue.mapping import Choices, RuleInputs
-from fullstop.catalogue.rows import ANY_AGE, Catalogue, Row, in_requests
+from fullstop.catalogue.rows import ANY_AGE, TRIAL_ROWS, Catalogue, Row, in_requests
 from fullstop.cli import results_file
 from fullstop.cli.output import dollars, say, show_json, table
 from fullstop.client import Client, segment
 
-_TRIAL_ROWS = 10
 _ROW_COUNTS = ("rows", "done", "refused", "to_pay")
 _AMOUNTS = ("worst_case_usd", "likely_usd")
 
@@ -56,7 +55,7 @@ def estimate_catalogue(order: Order) -> None:
     for note in total["notes"]:
         say(note)
     if total["unmeasured_steps"]:
-        say(f"Try --limit {_TRIAL_ROWS} first, then estimate again. Those rows are not paid for twice.")
+        say(f"Try --limit {TRIAL_ROWS} first, then estimate again. Those rows are not paid for twice.")
 
 
 def _added(total: dict[str, Any], part: dict[str, Any]) -> dict[str, Any]:
@@ -115,8 +114,7 @@ def run_catalogue(order: Order) -> int:
 def _read(client: Client, order: Order) -> Catalogue:
     """The whole file is checked, and its mapping shown, before any of it is paid for."""
     rule = client.request("GET", f"/rules/{segment(order.rule)}")
-    reads = rule["reads"]
-    inputs = RuleInputs(reads["inputs"], rule["inputs"], reads["needed"], reads["all"])
+    inputs = RuleInputs.of(rule["reads"], rule["inputs"])
     catalogue = results_file.read_catalogue(order.source, inputs, order.choices)
     say(f"{order.source}: {catalogue.summary()}", err=True)
     feeds = catalogue.feeds()

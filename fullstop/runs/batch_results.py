@@ -142,7 +142,7 @@ async def file(runtime: Runtime, batch_id: str, links: Links, format: Format) ->
             if upload is None:
                 table = Results.alone(steps, detail.key_column, results())
             else:
-                choices = Choices(detail.key_column, sheet=detail.sheet, encoding=detail.encoding)
+                choices = Choices(**json.loads(detail.choices))
                 source = Catalogue(read_table(io.BytesIO(upload.data), upload.name, choices), None, choices)
                 table = Results.beside(steps, stack.enter_context(closing(source)), results())
             yield from table.encoded(format)

@@ -9,6 +9,7 @@ from sqlmodel import col
 
 from fullstop.common import clock, jsontext
 from fullstop.errors import Problem
+from fullstop.runs.unchanged import Unchanged
 from fullstop.store.rows import columns_of
 from fullstop.store.sql import among
 from fullstop.store.tables.batches import BatchDetail, BatchRow, BatchRows, RowState
@@ -33,7 +34,9 @@ class Given(NamedTuple):
     created: bool
 
 
-def add(tx: Tx, batch_id: str, request_id: str, answers: Sequence[tuple[str, Given | Problem]]) -> None:
+def add(
+    tx: Tx, batch_id: str, request_id: str, answers: Sequence[tuple[str, Given | Unchanged | Problem]]
+) -> None:
     """Add a request's items, each as its key and its answer. A repeat of the request adds none.
 
     An item takes the place of a refused row with its key, so that sending it again leaves no failure behind.
@@ -69,12 +72,16 @@ def add(tx: Tx, batch_id: str, request_id: str, answers: Sequence[tuple[str, Giv
     tx.insert_new([IdempotencyKey(id=request_id, digest="", run_id=batch_id, created_at=clock.now())])
 
 
-def _row(batch_id: str, position: int, key: str, answer: Given | Problem) -> BatchRow:
+def _row(batch_id: str, position: int, key: str, answer: Given | Unchanged | Problem) -> BatchRow:
     if isinstance(answer, Problem):
         # A detail can quote what was sent, and that need not be valid Unicode.
         problem = jsontext.dumps({"code": answer.code, "message": jsontext.whole_characters(answer.detail)})
         return BatchRow(
             batch_id=batch_id, position=position, key=key, state=RowState.REFUSED, problem=problem
+        )
+    if isinstance(answer, Unchanged):
+        return BatchRow(
+            batch_id=batch_id, position=position, key=key, state=RowState.REUSED, run_id=answer.run_id
         )
     if answer.created:
         state = RowState.OWN

@@ -10,12 +10,13 @@ from fullstop.common import clock, jsontext
 from fullstop.errors import Problem, refusal
 from fullstop.rules.plan import Plan
 from fullstop.rules.schema import Generate, GenerateBatch
-from fullstop.runs import abandon, batch_rows, batch_views, claim, many, proof
+from fullstop.runs import abandon, batch_rows, batch_views, claim, many, proof, unchanged
 from fullstop.runs.admit import Admitted
 from fullstop.runs.reading import RunFilter
 from fullstop.runs.request import RunRequest
 from fullstop.runs.service import RunService, why_not_resumable
-from fullstop.store import brake, pages
+from fullstop.runs.unchanged import Unchanged
+from fullstop.store import brake
 from fullstop.store.rows import columns_of
 from fullstop.store.sql import among
 from fullstop.store.tables.batches import BatchDetail, BatchRows, RowState
@@ -23,7 +24,6 @@ from fullstop.store.tables.customers import NextRuns
 from fullstop.store.tables.rules import RuleLimits
 from fullstop.store.tables.runs import (
     Batch,
-    Batches,
     IdempotencyKey,
     Markers,
     MarkerState,
@@ -68,15 +68,8 @@ class Source(NamedTuple):
     """The upload that a batch's rows come from, and how it was read."""
 
     upload_id: str
-    sheet: str | None
-    encoding: str | None
-
-
-get = batch_views.stored
-
-
-def page(tx: Tx, rule: str | None, limit: int, cursor: str | None) -> tuple[list[Batch], str | None]:
-    return pages.newest_first(tx, Batch, [] if rule is None else [Batches.rule_id == rule], limit, cursor)
+    rows: int
+    choices: str
 
 
 class Invalid(NamedTuple):
@@ -93,12 +86,22 @@ async def generate(
     items: Sequence[Generate | Invalid],
     idempotency_key: str | None,
     source: Source | None = None,
-) -> tuple[str, list[Admitted | Problem]]:
-    """Gives the batch's id, and a run or a problem for each item."""
-    _, current = await service.runtime.rules.current(rule_id, fresh=True)
+    brief: bool = False,
+) -> tuple[str, list[Admitted | Problem | Unchanged]]:
+    """Gives the batch's id, and a run or a problem for each item. With `brief`, a reused run may be only named."""
+    limits, current = await service.runtime.rules.current(rule_id, fresh=True)
     batch_id = await _open(service, current, body, idempotency_key, source)
     keys = [item.key or "" for item in items]
     request_id = jsontext.digest(["rows", batch_id, idempotency_key or clock.new_id(), keys])
+
+    # The answers that need no admission, and None in the places of the others.
+    known: list[Problem | Unchanged | None] = [i.problem if isinstance(i, Invalid) else None for i in items]
+    if brief:
+        window = limits.reuse_seconds if body.reuse_seconds is None else body.reuse_seconds
+        valid = {place: item for place, item in enumerate(items) if isinstance(item, Generate)}
+        found = await service.database.read(unchanged.find, current, list(valid.values()), window)
+        for place, same in zip(valid, found, strict=True):
+            known[place] = same
 
     def request_for(item: Generate, rule: RuleLimits, plan: Plan) -> Awaitable[RunRequest]:
         reuse_seconds = 0 if item.force else body.reuse_seconds
@@ -116,22 +119,24 @@ async def generate(
             job_ids = [request.job_id for request in requests if request.refusal is None]
             await service.database.write(_take_over, batch_id, job_ids)
 
-    def for_every_item(answers: list[Admitted | Problem]) -> list[Admitted | Problem]:
-        in_order = iter(answers)
-        found = [item.problem if isinstance(item, Invalid) else next(in_order) for item in items]
-        return [_unless_outdated(answer, current) for answer in found] if body.take_over else found
+    def for_every_item(answers: list[Admitted | Problem]) -> list[Admitted | Problem | Unchanged]:
+        in_order = (_unless_outdated(answer, current) if body.take_over else answer for answer in answers)
+        return [answer or next(in_order) for answer in known]
 
     def record(tx: Tx, answers: list[Admitted | Problem]) -> None:
         given = (
-            answer if isinstance(answer, Problem) else batch_rows.Given(answer.record.run, answer.created)
+            batch_rows.Given(answer.record.run, answer.created) if isinstance(answer, Admitted) else answer
             for answer in for_every_item(answers)
         )
         batch_rows.add(tx, batch_id, request_id, list(zip(keys, given, strict=True)))
 
-    if not (valid := [item for item in items if isinstance(item, Generate)]):
+    left = [
+        item for item, answer in zip(items, known, strict=True) if isinstance(item, Generate) and not answer
+    ]
+    if not left:
         await service.database.write(record, [])
     return batch_id, for_every_item(
-        await many.admit_all(service, rule_id, valid, request_for, before_admit, record)
+        await many.admit_all(service, rule_id, left, request_for, before_admit, record)
     )
 
 
@@ -156,9 +161,9 @@ async def _open(
             id=clock.new_id(), name=body.name or plan.rule_id, key_column=body.key_column or "key"
         )
         if source:
-            detail.upload_id, detail.sheet, detail.encoding = source
+            detail.upload_id, detail.upload_rows, detail.choices = source
         return await service.database.write(_create, detail, plan, key_id)
-    batch = await service.database.read(get, batch_id)
+    batch = await service.database.read(batch_views.stored, batch_id)
     if batch.rule_id != plan.rule_id:
         raise refusal("other_rule", f"Batch {batch_id} belongs to rule {batch.rule_id}.")
     return batch_id
@@ -185,10 +190,10 @@ def _take_over(tx: Tx, batch_id: str, job_ids: list[str]) -> None:
 
 
 async def cancel(service: RunService, batch_id: str) -> Batch:
-    await service.database.read(get, batch_id)
+    await service.database.read(batch_views.stored, batch_id)
     while await service.database.write(_cancel_some, batch_id):
         pass
-    return await service.database.read(get, batch_id)
+    return await service.database.read(batch_views.stored, batch_id)
 
 
 def _cancel_some(tx: Tx, batch_id: str) -> bool:
@@ -202,20 +207,22 @@ def _cancel_some(tx: Tx, batch_id: str) -> bool:
     return bool(ids)
 
 
-async def resume(service: RunService, batch_id: str) -> tuple[Batch, many.Tally]:
+async def resume(service: RunService, batch_id: str, as_of: int | None = None) -> tuple[Batch, many.Tally]:
     """Go on under the rule as it is now, taking up the failed and cancelled runs too."""
-    database, began = service.database, clock.now()
-    _, plan = await service.runtime.rules.current((await database.read(get, batch_id)).rule_id, fresh=True)
+    database, began = service.database, as_of or clock.now()
+    _, plan = await service.runtime.rules.current(
+        (await database.read(batch_views.stored, batch_id)).rule_id, fresh=True
+    )
     after = ""
     while ids := await database.read(lambda tx: tx.column(_NEXT_HELD, batch=batch_id, after=after)):  # noqa: B023
         await database.write(_move_to, plan, ids)
         after = ids[-1]
     await database.write(_move_to, plan, await database.read(lambda tx: tx.column(_RELEASED, batch=batch_id)))
-    tally = await many.resume_matching(service, RunFilter(batch=batch_id), held=True)
+    tally = await many.resume_matching(service, RunFilter(batch=batch_id), held=True, as_of=began)
     await _resume_joined(service, batch_id, plan.rule_id, began, tally)
     await database.write(_release_brake, batch_id, plan)
     service.runtime.batch_has_room.set()
-    return await database.read(get, batch_id), tally
+    return await database.read(batch_views.stored, batch_id), tally
 
 
 async def _resume_joined(
@@ -230,6 +237,15 @@ async def _resume_joined(
             run.batch_id = batch_id  # Only on this copy, which the new run is made from.
         tally.matched += len(ended)
         await many.resume_runs(service, rule_id, ended, True, tally)
+
+
+def joined_to_resume(tx: Tx, batch_id: str) -> int:
+    """How many runs of other batches, or of none, a resume would take up."""
+    count, after = 0, ""
+    while runs := _joined_and_ended(tx, batch_id, after):
+        count += sum(run.batch_id != batch_id and not why_not_resumable(run) for run in runs)
+        after = runs[-1].id
+    return count
 
 
 def _joined_and_ended(tx: Tx, batch_id: str, after: str) -> list[Run]:

@@ -37,6 +37,9 @@ class Estimate:
     worst_case: Amounts = field(default_factory=Amounts)
     demand: dict[str, Demand] = field(default_factory=dict)
 
+    def context(self) -> Context:
+        return context.at_request(self.plan, self.rule.timezone, clock.now(), None)
+
 
 @dataclass(slots=True)
 class _Row:
@@ -55,7 +58,7 @@ async def add_rows(
     runtime: Runtime, estimate: Estimate, items: Sequence[Generate], reuse_seconds: int
 ) -> None:
     plan, now = estimate.plan, clock.now()
-    known = context.at_request(plan, estimate.rule.timezone, now, None)
+    known = estimate.context()
     for first in range(0, len(items), _TOGETHER):
         rows = []
         for item in items[first : first + _TOGETHER]:

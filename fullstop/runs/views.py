@@ -10,7 +10,7 @@ from fullstop.common.money import total_usd
 from fullstop.runs import inputs, outputs, probes
 from fullstop.runs.reading import RunRecord
 from fullstop.store.blobs import BlobStore, MissingBlob
-from fullstop.store.tables.runs import Batch, OutputForm, RunKind, RunStatus, StepOutput
+from fullstop.store.tables.runs import OutputForm, RunKind, StepOutput
 
 Json = dict[str, Any]
 _HOUR, _DAY = 3600, 86_400
@@ -98,25 +98,3 @@ async def output(step: StepOutput, blobs: BlobStore, links: Links) -> Any:
         {"url": links.image(step.run_id, step.name, index), "media_type": image.media_type}
         for index, image in enumerate(outputs.images(step))
     ]
-
-
-def batch(row: Batch) -> Json:
-    paused = row.paused and row.queued > 0
-    counts = {
-        RunStatus.QUEUED: row.queued,
-        RunStatus.RUNNING: row.running,
-        RunStatus.SUCCEEDED: row.succeeded,
-        RunStatus.FAILED: row.failed,
-        RunStatus.CANCELLED: row.cancelled,
-    }
-    return {
-        "id": row.id,
-        "rule_id": row.rule_id,
-        "status": "paused" if paused else "running" if row.queued + row.running else "finished",
-        "paused_reason": row.pause_reason if paused else None,
-        "total": sum(counts.values()),
-        "counts": {status.value: count for status, count in counts.items()},
-        "cost_usd": total_usd(row.cost, row.unpriced_calls),
-        "unpriced_calls": row.unpriced_calls,
-        "created_at": clock.rfc3339(clock.time_of(row.id)),
-    }

@@ -20,7 +20,7 @@ EXCEPTIONS = {
     r"|GET /(images|inputs|status)/x|OPTIONS /status/x",
     "read": "POST /ui/sign-out",
     "generate": r"POST (/ui)?/(rules/x/(generate|generate-batch|estimate|probe)"
-    r"|(runs|runs/x|batches/x)/(cancel|resume))",
+    r"|(runs|runs/x|batches/x)/(cancel|resume)|catalogues(/x)?)",
     "admin": r"GET /(keys|ui/keys|ui/new-rule|ui/rules/x/edit)",
 }
 

@@ -25,9 +25,8 @@ class BatchDetail(Row):
     name: String
     key_column: String
     upload_id: OptionalString = None
-    # How the upload was read.
-    sheet: OptionalString = None
-    encoding: OptionalString = None
+    upload_rows: Number = 0  # A trial has fewer.
+    choices: String = "{}"  # How the upload was read.
     total: Number = 0
     reused: Number = 0
     refused: Number = 0
