@@ -1,12 +1,16 @@
 """Large and unusual jobs, and what they do to a small job beside them."""
 
+import itertools
+import os
 import statistics
 import threading
 import time
 
+import xlsxwriter
+
 from tests.harness.stack import BIN
 
-from .rig import INPUTS, STEP, heading, milliseconds, peak_megabytes, row
+from .rig import INPUTS, STEP, cpu_seconds, heading, milliseconds, peak_megabytes, row
 
 CASES = {
     "a small job": (STEP, INPUTS),
@@ -53,47 +57,61 @@ def payloads(rig):
                 row(name, f"{alone:.0f}", f"{statistics.median(beside):.0f}", f"{max(beside):.0f}")
 
 
-def catalogue(rig):
+def _write_catalogue(path, rows):
+    lines = [("sku", "product"), *((f"sku-{i}", f"Cup {i}") for i in range(rows))]
+    if path.suffix == ".csv":
+        return path.write_text("".join(f"{sku},{product}\n" for sku, product in lines))
+    with xlsxwriter.Workbook(path) as book:
+        sheet = book.add_worksheet()
+        for number, line in enumerate(lines):
+            sheet.write_row(number, 0, line)
+
+
+def _command(app, *arguments, meanwhile=lambda: None):
+    """Its seconds, the CPU seconds of the command and the API together, and the command's peak MB."""
+    began, api_cpu, memory = time.perf_counter(), cpu_seconds(app.api.pid), 0
+    command = app.spawn(BIN / "fullstop", *arguments)
+    while not (ended := os.wait4(command.pid, os.WNOHANG))[0]:
+        memory = max(memory, peak_megabytes(command.pid))
+        meanwhile()
+        time.sleep(0.05)
+    _, command.returncode, used = ended
+    assert command.returncode == 0, app.logs()[-2000:]
+    cpu = used.ru_utime + used.ru_stime + cpu_seconds(app.api.pid) - api_cpu
+    return f"{time.perf_counter() - began:.1f}", f"{cpu:.1f}", f"{memory:.0f}"
+
+
+def catalogue(rig, sizes=(1000, 100_000)):
     heading(
-        "A catalogue through the command line",
-        "rows",
-        "first run, s",
-        "run again, s",
-        "command's peak MB",
-        "a single run meanwhile, ms",
+        "A catalogue through the command line", "release", "rows", "what", "s", "CPU s", "command's peak MB"
     )
-    for rows in (1000, 100_000):
-        with rig.stack() as app:
+    for rows, released in itertools.product(sizes, (True, False)):
+        with rig.stack(released=released) as app:
             app.start().rule(STEP, id="bench")
-            (app.folder / "in.csv").write_text(
-                "sku,product\n" + "".join(f"sku-{i},Cup {i}\n" for i in range(rows))
-            )
-            seconds, singles, memory = [], [], 0
-            for _ in range(2):
-                began = time.perf_counter()
-                command = app.spawn(
-                    BIN / "fullstop",
-                    "generate",
-                    "bench",
-                    "--from",
-                    "in.csv",
-                    "--key-column",
-                    "sku",
-                    "--out",
-                    "out.csv",
-                )
-                while command.poll() is None:
-                    memory = max(memory, peak_megabytes(command.pid))
-                    if not seconds:
-                        singles.append(milliseconds(lambda: app.run("bench", inputs=INPUTS), 1))
-                    time.sleep(0.25)
-                assert command.returncode == 0, app.logs()[-2000:]
-                seconds.append(time.perf_counter() - began)
-            assert app.get("/usage/rollups")["total"]["calls"] == rows + 2 * len(singles)
-            row(
-                f"{rows:,}",
-                f"{seconds[0]:.1f}",
-                f"{seconds[1]:.1f}",
-                f"{memory:.0f}",
-                f"{statistics.median(singles):.0f}",
-            )
+            for what, figures in _catalogue_cases(app, rows, released):
+                row("0.1.0" if released else "this", f"{rows:,}", what, *figures)
+
+
+def _catalogue_cases(app, rows, released):
+    singles = []
+
+    def single_run():
+        singles.append(milliseconds(lambda: app.run("bench", inputs=INPUTS), 1))
+        time.sleep(0.2)
+
+    def generate(suffix, *more, **options):
+        if not (source := app.folder / f"in.{suffix}").exists():
+            _write_catalogue(source, rows)
+        return _command(app, "generate", "bench", "--from", source, "--key-column", "sku", *more, **options)
+
+    if not released:
+        yield "estimate", generate("csv", "--estimate")
+    first = generate("csv", "--out", "out.csv", meanwhile=single_run)
+    yield f"first run, CSV; a single run meanwhile takes {statistics.median(singles):.0f} ms", first
+    yield "run again, CSV", generate("csv", "--out", "out.csv")
+    if not released:
+        yield "run again, xlsx in and out", generate("xlsx", "--out", "out.xlsx")
+        batch_id = app.get("/batches")["items"][0]["id"]
+        for suffix in ("csv", "xlsx"):
+            yield f"results, {suffix}", _command(app, "results", batch_id, "--out", f"results.{suffix}")
+    assert app.get("/usage/rollups")["total"]["calls"] == rows + 2 * len(singles)
