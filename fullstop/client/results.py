@@ -164,15 +164,15 @@ class Call:
     output_tokens: int | None
     reasoning_tokens: int | None
     cost_usd: Decimal | None
-    economy: bool
-    cache_saving_usd: Decimal
-    economy_saving_usd: Decimal
     latency_ms: int | None
     request_id: str | None
     created_at: datetime
     blocks: list[str]
     message: str | None
     rejected_text: str | None
+    economy: bool
+    cache_saving_usd: Decimal
+    economy_saving_usd: Decimal
 
 
 @dataclass
