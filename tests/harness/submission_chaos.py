@@ -13,7 +13,9 @@ from .simulator import CREATE, PRICE, RESULTS, Simulator
 from .stack import Stack, step
 
 _MODELS = ("openai/gpt-5.4", "anthropic/claude-sonnet-4-6", "gemini/gemini-3.5-flash")
-_SECONDS_A_FAULT = 3
+_SECONDS_A_FAULT = 6
+# Runs come in bursts, since a steady stream would be gathered into very few submissions.
+_BURST = 30
 
 
 def run_submission_chaos(folder, runs, faults, seed):
@@ -33,7 +35,8 @@ def run_submission_chaos(folder, runs, faults, seed):
             with ThreadPoolExecutor(4) as pool:
                 began, spacing = time.monotonic(), faults * _SECONDS_A_FAULT / runs
                 accepted = [
-                    pool.submit(_post, app, rules[n % 3], n, began + n * spacing) for n in range(runs)
+                    pool.submit(_post, app, rules[n % 3], n, began + (n - n % _BURST) * spacing)
+                    for n in range(runs)
                 ]
                 struck = Counter(name for name in plan if every_fault[name]())
                 accepted = [future.result() for future in accepted]
@@ -119,8 +122,7 @@ def _audit(app, simulator, accepted):
         "every result is whole and its own": all(
             run["outputs"].items() <= expected.items() for run, expected in zip(runs, whole, strict=True)
         ),
-        "only a create that never arrived fails a run": {r["error"]["code"] for r in runs if r["error"]}
-        <= {"unknown"},
+        "a run fails only as unknown": {r["error"]["code"] for r in runs if r["error"]} <= {"unknown"},
         "nothing failed unexpectedly": '"traceback"' not in app.logs(),
     }
     return {
