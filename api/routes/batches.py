@@ -1,6 +1,7 @@
 """Batches."""
 
 import re
+from dataclasses import dataclass
 from typing import Annotated, Any
 from urllib.parse import quote
 
@@ -24,10 +25,25 @@ from ..state import links_of, run_view, runs_of, runtime_of
 router = APIRouter(tags=["batches"])
 
 
+@dataclass
+class BriefRun:
+    id: str
+    status: results.RunStatus
+    created: bool
+
+
+@dataclass
+class BriefAdmission:
+    """The answer with `brief`."""
+
+    batch_id: str
+    items: list[BriefRun | results.ProblemDocument]
+
+
 @router.post(
     "/rules/{rule_id}/generate-batch",
     status_code=202,
-    response_model=results.BatchAdmission,
+    response_model=results.BatchAdmission | BriefAdmission,
     openapi_extra=takes(GenerateBatch, "Idempotency-Key", required=True),
 )
 async def generate_batch(
