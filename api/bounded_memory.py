@@ -1,13 +1,16 @@
 """Keeping the API's memory bounded. A request gets a share, and gives it back before a slow client reads the answer."""
 
+import ctypes
 import gc
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fullstop.common import request_memory
 from fullstop.common.request_memory import Budgets, Share
 from fullstop.common.spool import IN_MEMORY, Spool
+
+_VERY_LARGE = 32 * 2**20
 
 
 class BoundedMemory:
@@ -34,9 +37,21 @@ class BoundedMemory:
                 await self._app(scope, receive, send_or_spool)
             finally:
                 if share.is_large:
-                    gc.collect(1)  # A refusal's traceback holds the body in a cycle.
+                    _free_leftovers(share.used)
                 share.release()
             if spool:
                 async for piece in spool.pieces():
                     await send({"type": "http.response.body", "body": piece, "more_body": True})
                 await send({"type": "http.response.body"})
+
+
+def _free_leftovers(used: int) -> None:
+    """A refusal's traceback holds the body in a cycle, and glibc keeps freed memory that the next body may not fit."""
+    if used < _VERY_LARGE:
+        gc.collect(1)
+    else:
+        gc.collect()
+        with suppress(
+            AttributeError
+        ):  # Other C libraries have no such function, and give memory back by themselves.
+            ctypes.CDLL(None).malloc_trim(0)

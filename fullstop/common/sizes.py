@@ -6,8 +6,8 @@ from collections.abc import Collection
 from typing import Any
 
 BODY_BYTES = 64 * 2**20
-# Of a body, in texts that hold an emoji. One such character makes Python keep four bytes for each of the others.
-WIDE_TEXT_BYTES = 24 * 2**20
+# The memory that a JSON body may take to work on, as api/bodies.py counts it.
+PARSED_BYTES = 208 * 2**20
 RULE_BYTES = 2 * 2**20
 RESPONSE_BYTES = 64 * 2**20
 # A page of a list ends early once its runs hold this much.
