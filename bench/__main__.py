@@ -4,13 +4,14 @@ import argparse
 import os
 import platform
 
-from . import api, chaos, growth, savings, scale, wide, workers
+from . import api, chaos, growth, hosting, rate_limits, savings, scale, wide, workers
 from .rig import Rig
 
 BENCHMARKS = {
     function.__name__: function
     for function in (
         *(workers.instant, workers.slow, workers.fleet),
+        *(hosting.distant, hosting.mixed, rate_limits.rate_limits),
         *(api.requests, api.latency, api.database, api.idle, api.startup),
         *(scale.history, scale.rollups, scale.soak),
         *(growth.upgrade, growth.waiting),

@@ -1,13 +1,14 @@
 """Makes the peers' tables and fills a queue: `python -m bench.peers.fill PEER COUNT`."""
 
 import asyncio
+import os
 import sys
 import time
 from importlib import import_module
 
 from sqlalchemy import insert
 
-from . import job
+from . import job, mix
 
 
 async def main(peer, count):
@@ -20,7 +21,13 @@ async def main(peer, count):
     }
     with job.engine().begin() as connection:
         connection.execute(insert(job.Rule), {"id": "bench", "prompt": "Write a caption for {product}."})
-        if count:
+        if os.environ.get("MIX"):
+            for i in range(count):
+                rule, inputs = mix.job(i)
+                connection.execute(
+                    insert(job.Run), run | {"key": f"sku-{i}", "rule_id": rule, "inputs": inputs}
+                )
+        elif count:
             connection.execute(insert(job.Run), [run | {"key": f"sku-{i}"} for i in range(count)])
     enqueue = import_module(f".on_{peer}", __package__).enqueue
     for run_id in range(1, count + 1):

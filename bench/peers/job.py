@@ -1,5 +1,6 @@
 """The peers' job: mark the run started, call, then write a usage row and the result and clear the marker."""
 
+import base64
 import os
 import threading
 import time
@@ -33,6 +34,11 @@ class Run(Table, table=True):
     generating_at: float | None = None
     output: str | None = None
     finished_at: float | None = None
+
+
+class Picture(Table, table=True):
+    run_id: int = Field(primary_key=True)
+    data: bytes
 
 
 class Usage(Table, table=True):
@@ -79,16 +85,32 @@ def client():
 
 
 def _request(run):
-    body = {
-        "model": "gpt-4o-mini",
-        "messages": [{"role": "user", "content": f"Write a caption for {run.inputs['product']}."}],
+    prompt, path = f"Write a caption for {run.inputs['product']}.", "/chat/completions"
+    body = {"model": "gpt-4o-mini", "messages": [{"role": "user", "content": prompt}]}
+    if run.rule_id == "photo":
+        photo = {"type": "image_url", "image_url": {"url": run.inputs["photo"]}}
+        body["messages"][0]["content"] = [photo, {"type": "text", "text": prompt}]
+    elif run.rule_id == "picture":
+        body, path = {"model": "gpt-image-1", "prompt": prompt}, "/images/generations"
+    return {
+        "url": os.environ["OPENAI_BASE_URL"] + path,
+        "json": body,
+        "headers": {"authorization": "Bearer key"},
     }
-    url = os.environ["OPENAI_BASE_URL"] + "/chat/completions"
-    return {"url": url, "json": body, "headers": {"authorization": "Bearer key"}}
+
+
+def _finish_picture(session, run, body):
+    session.add(Picture(run_id=run.id, data=base64.b64decode(body["data"][0]["b64_json"])))
+    sent, received = body["usage"]["input_tokens"], body["usage"]["output_tokens"]
+    cost = (sent * 5 + received * 40) / 1e6
+    session.add(Usage(run_id=run.id, outcome="stop", input_tokens=sent, output_tokens=received, cost=cost))
+    run.status, run.generating_at, run.finished_at = "succeeded", None, time.time()
 
 
 def _finish(session, run, response):
     body = response.raise_for_status().json()
+    if run.rule_id == "picture":
+        return _finish_picture(session, run, body)
     choice, sent, received = (
         body["choices"][0],
         body["usage"]["prompt_tokens"],
