@@ -159,6 +159,9 @@ def _write_history(app, count):
     if "DATABASE_URL" in app.env:
         app.sql("VACUUM ANALYZE")
     ledger.sum_labels(app)
+    if "DATABASE_URL" in app.env:
+        # A month written at once leaves free room that a running service would have used again.
+        app.sql("VACUUM FULL ANALYZE call_sums")
 
 
 ROLLUPS = (
