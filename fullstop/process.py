@@ -72,16 +72,6 @@ async def running(
         yield runtime, url
 
 
-async def once(settings: Settings, work: Callable[[Runtime], Awaitable[T]], migrate: bool = False) -> T:
-    """Do one piece of work against the database, with no server around it."""
-    runtime = Runtime(settings)
-    try:
-        await runtime.start(migrate)
-        return await work(runtime)
-    finally:
-        await runtime.close()
-
-
 def _allow_many_sockets() -> None:
     """Each call in flight holds a socket, and the usual soft limit is 1,024 or less."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

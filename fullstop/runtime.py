@@ -1,6 +1,8 @@
 """What the parts of one server process share."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from fullstop.errors import ConfigError
 from fullstop.queues import Queue
@@ -10,6 +12,8 @@ from fullstop.settings import Settings
 from fullstop.store import schema, shared_secrets
 from fullstop.store.blobs import BlobStore
 from fullstop.store.database import Database, Unavailable
+
+T = TypeVar("T")
 
 
 class Runtime:
@@ -48,3 +52,13 @@ class Runtime:
     async def close(self) -> None:
         await self.queue.close()
         await self.database.close()
+
+
+async def once(settings: Settings, work: Callable[[Runtime], Awaitable[T]], migrate: bool = False) -> T:
+    """Do one piece of work against the database, with no server around it."""
+    runtime = Runtime(settings)
+    try:
+        await runtime.start(migrate)
+        return await work(runtime)
+    finally:
+        await runtime.close()

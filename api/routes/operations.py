@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from fullstop.readiness import storage
+from fullstop.runs.readiness import storage
 
 from .. import metrics, web
 from ..state import runtime_of

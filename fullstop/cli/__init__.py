@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from fullstop.cli import actions, apply, budgets, generate, keys, ledger, processes, rules, upkeep
+from fullstop.cli import actions, apply, budgets, demo, generate, keys, ledger, processes, rules, upkeep
 from fullstop.cli.output import printable
 from fullstop.common.environment import export_dotenv
 from fullstop.errors import FullstopError
@@ -17,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
-    *(processes.serve, processes.api, processes.worker, processes.migrate, processes.demo),
+    *(processes.serve, processes.api, processes.worker, processes.migrate, demo.demo),
     *(
         apply.apply,
         generate.generate,

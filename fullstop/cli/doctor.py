@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import httpx
 
-from fullstop import readiness
 from fullstop.errors import ConfigError
 from fullstop.providers.presets import Provider
 from fullstop.rules import stored
-from fullstop.runs import leases, overview
+from fullstop.runs import leases, overview, readiness
 from fullstop.runtime import Runtime
 from fullstop.settings import load_settings
 from fullstop.store import schema

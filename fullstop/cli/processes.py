@@ -62,24 +62,12 @@ def worker(concurrency: Concurrency = None) -> None:
 
 def migrate() -> None:
     """Bring the database's schema up to date."""
-    from fullstop import process
+    from fullstop import process, runtime
 
     async def nothing_more(_: Any) -> None:
         say("The schema is up to date.")
 
-    process.run(process.once(_settings(read_environment()), nothing_more, migrate=True))
-
-
-def demo(
-    host: Host = "127.0.0.1",
-    port: Port = None,
-    once: Annotated[bool, typer.Option("--once", help="Print the tour and exit.")] = False,
-) -> None:
-    """Serve example rules on a simulated provider. Nothing is paid for."""
-    from fullstop import process
-    from fullstop.demo import run_demo
-
-    process.run(run_demo(host, port, once))
+    process.run(runtime.once(_settings(read_environment()), nothing_more, migrate=True))
 
 
 def _settings(

@@ -31,12 +31,13 @@ def prune(
     from fullstop import process
     from fullstop.common.documents import checked
     from fullstop.runs import prune as pruning
+    from fullstop.runtime import once
     from fullstop.settings import load_settings
 
     if not older_than and not labels:
         raise ConfigError("Say which runs to prune: --older-than 90d, --label NAME=VALUE, or both.")
     given = {"older_than": older_than, "labels": pairs("--label", labels), "dry_run": dry_run}
     wanted = checked(pruning.Prune, given)
-    counts = process.run(process.once(load_settings(), lambda runtime: pruning.prune(runtime, wanted)))
+    counts = process.run(once(load_settings(), lambda runtime: pruning.prune(runtime, wanted)))
     live = f", {counts.cancelled:,} of them live and so cancelled" if counts.cancelled else ""
     say(f"{'Would prune' if dry_run else 'Pruned'} {counts.pruned:,} runs{live}. Their usage rows stay.")
