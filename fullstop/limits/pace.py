@@ -39,14 +39,15 @@ def count_refusal(arm: ArmState, sent_at: int, retry_after: float, now: int) -> 
     """The allowance is spent at each 429, so the calls accepted between two of them measure the limit."""
     current = spacing(arm, now)
     calm = now - max(arm.throttled_at, arm.paused_until)
-    if not current or calm > max(_CALM, 4 * current):
+    if not current or calm > max(_CALM, 4 * current) or _window_has_opened(arm, retry_after, now):
         arm.measured_since, arm.accepted = now, 0
         arm.fade = arm.fade if current else _FADE_OF_A_GUESS
         arm.spacing = int(current * _STEP) or _FIRST_SPACING
     elif sent_at > arm.measured_since:
         arm.accepted -= 1
         measured = (now - arm.measured_since) // max(arm.accepted, 1)
-        is_guess = arm.accepted < _ENOUGH_CALLS
+        # With no wait named, a slow pace may only be a spent window, which could open at any moment.
+        is_guess = arm.accepted < _ENOUGH_CALLS or (not retry_after and measured > clock.SECOND)
         arm.spacing = max(current, min(measured, _WIDEST_GUESS if is_guess else _WIDEST_SPACING))
         arm.fade = _FADE_OF_A_GUESS if is_guess else _FADE
     else:
@@ -54,6 +55,12 @@ def count_refusal(arm: ArmState, sent_at: int, retry_after: float, now: int) -> 
     arm.slowed_at = arm.throttled_at = now
     arm.throttled_since = arm.throttled_since or now
     arm.paused_until = max(arm.paused_until, now + min(int(retry_after * clock.SECOND), _LONGEST_PAUSE))
+
+
+def _window_has_opened(arm: ArmState, retry_after: float, now: int) -> bool:
+    """A long wait and then a short one. Counting the long one would make the limit seem far lower than it is."""
+    waited_long = arm.throttled_at + _CALM < arm.paused_until <= now
+    return waited_long and retry_after * clock.SECOND < _CALM
 
 
 def count_answer(arm: ArmState, seconds: float, now: int) -> None:

@@ -8,6 +8,8 @@ from fullstop.store.tables.limits import ArmState, RateLimit
 UNLIMITED = 10**9
 # A start this near is granted now and slept for by the job, so that fast rates need no polling.
 _AHEAD = clock.SECOND // 4
+# A model's turns that went unused within this time are made up for, so that busy workers lose none.
+_CATCH_UP = clock.SECOND // 2
 
 
 def is_limited(provider: Provider) -> bool:
@@ -17,18 +19,22 @@ def is_limited(provider: Provider) -> bool:
 def provider_room(provider: Provider, use: RateLimit, now: int) -> int:
     """How many calls the provider's configured limits allow now."""
     free = provider.max_concurrency - use.in_flight if provider.max_concurrency else UNLIMITED
-    return min(free, _starts(use.next_at, _provider_spacing(provider), now))
+    return min(free, _starts(max(use.next_at, now), _provider_spacing(provider), now))
 
 
 def arm_room(arm: ArmState, now: int) -> int:
     """How many calls the model's pace allows now."""
-    return 0 if is_paused(arm, now) else _starts(arm.next_at, pace.spacing(arm, now), now)
+    return 0 if is_paused(arm, now) else _starts(_next_turn(arm, now), pace.spacing(arm, now), now)
+
+
+def _next_turn(arm: ArmState, now: int) -> int:
+    return max(arm.next_at, arm.paused_until, now - _CATCH_UP)
 
 
 def _starts(next_at: int, between: int, now: int) -> int:
     if not between:
         return UNLIMITED
-    return max((now + _AHEAD - max(next_at, now)) // between + 1, 0)
+    return max((now + _AHEAD - next_at) // between + 1, 0)
 
 
 def take_start(provider: Provider, use: RateLimit | None, arm: ArmState, now: int) -> int:
@@ -36,7 +42,7 @@ def take_start(provider: Provider, use: RateLimit | None, arm: ArmState, now: in
     arm_spacing = pace.spacing(arm, now)
     start = max(now, arm.next_at if arm_spacing else 0, use.next_at if use else 0)
     if arm_spacing:
-        arm.next_at = start + arm_spacing
+        arm.next_at = _next_turn(arm, now) + arm_spacing
         pace.count_start(arm)
     if use:
         use.in_flight += bool(provider.max_concurrency)

@@ -36,10 +36,10 @@ def test_headers_set_the_pace_before_any_429(start, provider):
     app, model = start(), provider.script(answer(headers=said))
     rule = app.rule(step(model))
     app.run(rule)
-    load.fill_queue(app, rule, 6)
-    assert load.endings(app, rule) == {"ok": 7}
-    # 120 tokens a call, at 600 a second.
-    assert model.seen[-1].at - model.seen[1].at > 0.9
+    load.fill_queue(app, rule, 11)
+    assert load.endings(app, rule) == {"ok": 12}
+    # 120 tokens a call, at 600 a second, less the second's turns that were made up for.
+    assert model.seen[-1].at - model.seen[1].at > 0.7
 
 
 @procfile_only

@@ -19,7 +19,7 @@ START = 1_000_000
 NO_LIMITS = Provider.model_construct()
 
 
-def simulate(limiter, unit, style, call_seconds, seconds, reported=1):
+def simulate(limiter, unit, style, call_seconds, seconds, reported=1, tick=0.1):
     """200 places and an endless backlog. Gives the share of the limit that was used, and of calls refused."""
     arm, rng, order = ArmState(id="arm", model="openai/model"), random.Random(1), count()
     events, free, used, calls, refused = [], 200, 0, 0, 0
@@ -28,8 +28,8 @@ def simulate(limiter, unit, style, call_seconds, seconds, reported=1):
     def at(moment, *event):
         heapq.heappush(events, (moment, next(order), *event))
 
-    for tick in range(seconds * 10):
-        at((START * 10 + tick) * SECOND // 10, "release", None, None)
+    for turn in range(int(seconds / tick) + 2):
+        at(START * SECOND + int(turn * tick * SECOND), "release", None, None)
     while (event := heapq.heappop(events))[0] < (START + seconds - 0.1) * SECOND:
         now, _, kind, opened, news = event
         if kind == "release":
@@ -79,6 +79,11 @@ def test_a_backlog_runs_at_95_percent_of_a_limit(kind, unit, style, per_minute, 
 def test_a_provider_that_counts_more_than_it_reports_is_still_kept_busy():
     """OpenAI counts a request's cap, whatever the answer used."""
     used, _ = simulate(Bucket(1_500_000, 60), "tokens", "openai", 0.3, 180, reported=0.05)
+    assert used >= 0.95
+
+
+def test_workers_that_come_late_for_their_turns_lose_none():
+    used, _ = simulate(Bucket(1500, 60), "requests", "openai", 0.5, 60, tick=0.6)
     assert used >= 0.95
 
 
