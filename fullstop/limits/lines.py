@@ -47,6 +47,8 @@ def model_of(economy_line: str) -> str:
 
 # The line of runs whose call is in a submission. Every other line of economy sorts between these two.
 SUBMITTED, AFTER_ECONOMY = f"{LineKind.ECONOMY}:", f"{LineKind.ECONOMY};"
+# Every line of a label sorts between these two.
+BEFORE_LABELS, AFTER_LABELS = f"{LineKind.LABEL}:", f"{LineKind.LABEL};"
 RETRIES = f"{LineKind.RETRY}:"
 NEXT_RUNS = f"{LineKind.EARLIER_RUN}:"
 

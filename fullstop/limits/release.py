@@ -25,6 +25,8 @@ from fullstop.store.unit_of_work import UnitOfWork
 # The most runs of one line that are on their way to a worker at once.
 _AT_ONCE = 500
 _MOST_LINES = 10_000
+# There may be a line for each customer, so those are looked at in turns of this many.
+_LABEL_LINES_AT_ONCE = 200
 _UNRELEASED = ~col(Waits.released)
 # Runs in economy wait for hours, and are not let go from here.
 ANY_WAITING = or_(
@@ -32,6 +34,7 @@ ANY_WAITING = or_(
     exists().where(_UNRELEASED, col(Waits.line) > lines.AFTER_ECONOMY),
 )
 _LINES = distinct_values(Waits.line, _UNRELEASED)
+_LINES_BEFORE = distinct_values(Waits.line, _UNRELEASED, col(Waits.line) < bindparam("before"))
 _RELEASED = (
     select(Waits.line, func.count(), func.sum(Waits.need).cast(BigInteger))
     .where(col(Waits.released))
@@ -60,11 +63,14 @@ class Released:
     jobs: list[Job]
     any_waiting: bool
     any_next: bool = False  # True if a run waits for an earlier one.
+    last_label: str = lines.BEFORE_LABELS  # Where the next turn of labels' lines begins.
 
 
-def release(tx: Tx, settings: Settings) -> Released:
+def release(tx: Tx, settings: Settings, last_label: str) -> Released:
     tx.serialize("release")
-    waiting = tx.column(_LINES, after="", limit=_MOST_LINES)
+    waiting = tx.column(_LINES, after="", limit=_LABEL_LINES_AT_ONCE)
+    if len(waiting) == _LABEL_LINES_AT_ONCE:
+        waiting, last_label = _with_one_turn_of_labels(tx, last_label)
     waiting = [line for line in waiting if lines.parse(line)[0] != LineKind.ECONOMY]
     if not waiting:
         return Released([], any_waiting=False)
@@ -91,7 +97,19 @@ def release(tx: Tx, settings: Settings) -> Released:
         jobs.append(Job.of(run, work.now))
     tx.update(stored.values(), Waits.released)
     work.close()
-    return Released(jobs, any_waiting=True, any_next=lines.NEXT_RUNS in waiting)
+    return Released(jobs, any_waiting=True, any_next=lines.NEXT_RUNS in waiting, last_label=last_label)
+
+
+def _with_one_turn_of_labels(tx: Tx, after: str) -> tuple[list[str], str]:
+    """All other lines and some of the labels', and where the next turn begins."""
+
+    def labels_after(line: str) -> list[str]:
+        return tx.column(_LINES_BEFORE, after=line, before=lines.AFTER_LABELS, limit=_LABEL_LINES_AT_ONCE)
+
+    turn = labels_after(after) or labels_after(lines.BEFORE_LABELS)
+    others = tx.column(_LINES_BEFORE, after="", before=lines.BEFORE_LABELS, limit=_MOST_LINES)
+    others += tx.column(_LINES, after=lines.AFTER_LABELS, limit=_MOST_LINES)
+    return others + turn, turn[-1] if turn else after
 
 
 class _Chooser:
@@ -108,7 +126,7 @@ class _Chooser:
         self.budgets = budgets.by_line(
             self.tx, subjects[LineKind.BUDGET], subjects[LineKind.LABEL], settings.global_budget, self.now
         )
-        # There may be a line for each customer, and in most not even the first run can move.
+        # Usually not even a line's first run can move, so only those are read here.
         self.first_needs = dict(self.tx.rows(_FIRST_NEEDS, lines=list(self.budgets)) if self.budgets else ())
         self.counters.read([budget.counter_id for budget in self.budgets.values()])
 

@@ -1,6 +1,7 @@
 """Putting waiting runs back on the queue as they become able to move."""
 
 from fullstop.common.background import wait_for
+from fullstop.limits import lines
 from fullstop.limits.release import release
 from fullstop.runs import next_runs
 from fullstop.runtime import Runtime
@@ -12,18 +13,14 @@ _POLL_SECONDS = 0.1
 async def release_waiting(runtime: Runtime) -> None:
     """It goes on until no run waits."""
     runtime.has_waiting_runs = True
+    database, last_label = runtime.database, lines.BEFORE_LABELS
     try:
-        while await release_once(runtime):
+        while (released := await database.write(release, runtime.settings, last_label)).any_waiting:
+            await runtime.queue.enqueue(released.jobs)
+            if released.any_next:
+                await runtime.queue.enqueue(await database.write(next_runs.start_due))
+            last_label = released.last_label
             await wait_for(runtime.line_may_move, _POLL_SECONDS)
             runtime.line_may_move.clear()
     finally:
         runtime.has_waiting_runs = False
-
-
-async def release_once(runtime: Runtime) -> bool:
-    """False if no run waits."""
-    released = await runtime.database.write(release, runtime.settings)
-    await runtime.queue.enqueue(released.jobs)
-    if released.any_next:
-        await runtime.queue.enqueue(await runtime.database.write(next_runs.start_due))
-    return released.any_waiting

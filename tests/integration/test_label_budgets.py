@@ -14,7 +14,7 @@ import pytest
 
 import fullstop
 from fullstop.common import clock
-from tests.harness import until
+from tests.harness import load, until
 from tests.harness.provider import Reply
 from tests.harness.replies import answer, failure
 from tests.harness.stack import KEY, step
@@ -257,3 +257,22 @@ def test_the_command_sets_shows_and_deletes(app, label):
     app.cli("budgets", f"{label}=*", "--delete")
     _, row = app.cli("budgets", label).stdout.splitlines()
     assert row.split() == [label, "acme", "$50", "month", "Asia/Bangkok", "$0", "$0", "$50"]
+
+
+def test_more_waiting_customers_than_one_look_takes_all_get_their_turn(start, provider):
+    app, go = start(concurrency=500, env={"FULLSTOP_LEASE_SECONDS": 30}), threading.Event()
+    put(app, "customer", "*", "0.015")
+    model = provider.script(lambda seen: answer(hold=None if seen.prompt == "z" else go, delay=1))
+    rule = app.rule(step(arm(model), prompt="{{ inputs.who }}"))
+
+    def twice(who):
+        return [
+            app.generate(rule, key=f"{who}-{i}", inputs={"who": who}, labels={"customer": who}) for i in "ab"
+        ]
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(twice, map(str, range(210))))
+    until(lambda: load.waiting(app) == 210, 60)
+    assert [app.ended(run)["status"] for run in twice("z")] == ["succeeded"] * 2
+    go.set()
+    assert load.endings(app, rule) == {"ok": 422}
