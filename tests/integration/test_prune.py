@@ -2,19 +2,22 @@
 
 import base64
 import json
+import os
 import threading
 import zlib
 from contextlib import closing, suppress
+from unittest.mock import patch
 
 import pytest
 import redis
 
 import fullstop
-from tests.conftest import procfile_only
-from tests.harness import free_port, until
+from fullstop.runs import uploads
+from tests.conftest import procfile_only, serve_only
+from tests.harness import free_port, ledger, s3, until
 from tests.harness.provider import Reply
 from tests.harness.replies import answer, echo, failure
-from tests.harness.stack import KEY, step
+from tests.harness.stack import KEY, PRICE, step
 
 SECRET, KEPT = "zebra-quartz", "otter-basalt"
 ACME = {"customer": "acme"}
@@ -109,6 +112,76 @@ def test_an_answer_that_comes_after_the_prune_leaves_only_its_cost(app, provider
     until(lambda: app.calls(run)[0]["outcome"] == outcome)
     assert app.calls(run)[0]["cost_usd"] == "0.003"
     assert SECRET.encode() not in in_database(app) + in_redis(app)
+
+
+@serve_only
+def test_a_batchs_upload_and_refused_rows_go_with_its_runs(start, provider):
+    app = start()
+    rule = app.rule(step(provider.script(answer()), prompt="{{ inputs.names[inputs.text] }}"))
+    for customer, text in (("acme", SECRET), ("zenith", KEPT)):
+        items = [
+            {"key": f"{customer}{i}", "inputs": {"names": {"a": 1}, "text": t}}
+            for i, t in enumerate(["a", text])
+        ]
+        body = {"items": items, "labels": {"customer": customer}}
+        admitted = app.post(f"/rules/{rule}/generate-batch", body)
+        app.ended(admitted["items"][0])
+        assert text in admitted["items"][1]["detail"]
+        file = uploads.UploadedFile("rows.csv", f"text\n{text}-file".encode())
+        upload = ledger.with_runtime(app, lambda runtime, file=file: uploads.store(runtime, file))
+        app.sql(f"UPDATE batch_details SET upload_id = '{upload}' WHERE id = '{admitted['batch_id']}'")
+    app.post("/prune", {"labels": ACME})
+    stored = in_database(app)
+    assert (SECRET.encode() in stored, f"{KEPT}-file".encode() in stored, stored.count(KEPT.encode())) == (
+        False,
+        True,
+        2,
+    )
+
+
+@serve_only
+def test_answers_collected_from_a_submission_after_the_prune_leave_only_their_cost(simulated, simulator):
+    app, simulator.batches.seconds = simulated(), None
+    app.http.put("/budgets/customer/*", json={"usd": 1, "period": "month"})
+    arm = {"model": "openai/gpt-5.4", "price": PRICE}
+    rule = app.rule(step(arm, prompt=PROMPT, max_tokens=500), economy=True)
+    send(app, rule, SECRET, "doc")
+    kept = send(app, rule, KEPT, "kept", {"customer": "zenith"})
+    until(lambda: sum(batch.size for batch in simulator.batches.created) == 2)
+    held = simulator.fault("POST .*/cancel", "hold")
+    assert app.post("/prune", {"labels": ACME}) == {"pruned": 1, "cancelled": 1}
+    for batch in simulator.batches.created:
+        simulator.end(batch)
+    held.release.set()
+    assert app.ended(kept)["status"] == "succeeded"
+    until(lambda: not app.get("/submissions", unfinished=True)["items"])
+    (call,) = app.get("/usage/calls", **{"label.customer": "acme"})["items"]
+    use = app.get("/budgets/customer/acme")
+    assert (call["outcome"], use["spent_usd"], use["held_usd"]) == ("ok", call["cost_usd"], "0")
+    assert SECRET.encode() not in in_database(app)
+
+
+@serve_only
+@pytest.mark.skipif(not s3.is_installed(), reason="python3-swift is not installed")
+def test_an_object_that_was_on_its_way_to_the_bucket_is_removed(start, provider):
+    with closing(s3.S3()) as server:
+        app = start(env=server.settings("late"))
+        run = app.run(app.rule(step(provider.script(answer()))), labels=ACME)
+
+        async def upload_across_a_prune(runtime):
+            put = runtime.blobs.bucket.put
+
+            async def late_put(key, data):
+                app.post("/prune", {"labels": ACME})
+                await put(key, data)
+                assert server.sizes("late") == [len(SECRET)]
+
+            runtime.blobs.bucket.put = late_put
+            await runtime.blobs.put(run["id"], SECRET.encode())
+
+        with patch.dict(os.environ, app.env, clear=True):
+            ledger.with_runtime(app, upload_across_a_prune)
+        assert (server.sizes("late"), app.sql("SELECT id FROM blobs")) == ([], [])
 
 
 def test_the_command_cancels_by_label_and_never_by_age_alone(start, provider):
