@@ -1,10 +1,12 @@
 """Economy: calls go in the providers' batches. "Paid once" is judged by the simulated provider's own count."""
 
+import signal
 from collections import Counter
 from decimal import Decimal
 
 import pytest
 
+from fullstop.demo.provider.wires import Answer
 from tests.conftest import procfile_only, serve_only
 from tests.harness import until
 from tests.harness.replies import PNG_URL
@@ -134,6 +136,48 @@ def test_a_worker_killed_at_any_moment_loses_nothing(simulated, simulator, momen
         # The upload's id died with the worker. The provider was told to let that file expire.
         del simulator.batches.files[next(iter(simulator.batches.files))]
     check_settled(app, simulator)
+
+
+@procfile_only
+@pytest.mark.parametrize("moment", ["POST /v1/files", CREATE])
+def test_a_worker_that_wakes_after_losing_its_lease_sends_nothing_twice(simulated, simulator, moment):
+    app = simulated()
+    held = simulator.fault(moment, "hold")
+    runs = start_runs(app, rule_on(app, GPT), 3)
+    assert held.reached.wait(20)
+    frozen = app.workers[0]
+    frozen.send_signal(signal.SIGSTOP)
+    held.release.set()
+    app.start_worker()
+    assert {app.ended(run)["status"] for run in runs} == {"succeeded"}
+    frozen.send_signal(signal.SIGCONT)
+    until(lambda: simulator.batches.files == {})
+    frozen.terminate()
+    frozen.wait(20)
+    assert len(check_settled(app, simulator)) == sum(batch.size for batch in simulator.batches.created) == 3
+
+
+@serve_only
+def test_a_line_is_judged_against_the_schema_that_its_own_run_asked_for(simulated, simulator):
+    app = simulated()
+    simulator.models.write = lambda _: Answer('{"points": ["a", "b"]}')
+    schema = {"type": "object", "properties": {"points": {"type": "array", "minItems": "{{ inputs.n }}"}}}
+    rule = app.rule(step(*arms(CLAUDE), prompt="Give {{ inputs.n }}.", schema=schema), economy=True)
+    runs = [app.generate(rule, key=str(n), inputs={"n": n}) for n in (2, 3)]
+    assert [outcomes(app, app.ended(run)) for run in runs] == [["ok"], ["invalid"]]
+    assert app.ended(runs[0])["outputs"] == {"caption": {"points": ["a", "b"]}}
+
+
+@serve_only
+def test_the_command_line_runs_a_catalogue_in_economy_and_a_rerun_pays_nothing(simulated, simulator):
+    app = simulated()
+    rule = app.rule(step(*arms(GPT), prompt="Describe {{ inputs.n }}."))
+    (app.folder / "rows.csv").write_text("key,n\n" + "".join(f"k{n},item {n}\n" for n in range(20)))
+    for _ in range(2):
+        app.cli("generate", rule, "--from", "rows.csv", "--economy", "--out", "results.csv")
+        assert (app.folder / "results.csv").read_text().count("Re: Describe item") == 20
+    assert sum(call["economy"] for call in check_settled(app, simulator)) == 16
+    assert "by economy" in app.cli("usage").stdout
 
 
 @serve_only
