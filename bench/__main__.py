@@ -4,7 +4,7 @@ import argparse
 import os
 import platform
 
-from . import api, chaos, growth, hosting, rate_limits, savings, scale, wide, workers
+from . import api, chaos, customers, growth, hosting, rate_limits, savings, scale, wide, workers
 from .rig import Rig
 
 BENCHMARKS = {
@@ -14,7 +14,7 @@ BENCHMARKS = {
         *(hosting.distant, hosting.mixed, rate_limits.rate_limits),
         *(api.requests, api.latency, api.database, api.idle, api.startup),
         *(scale.history, scale.rollups, scale.soak),
-        *(growth.upgrade, growth.waiting),
+        *(growth.upgrade, growth.waiting, customers.customers),
         *(wide.payloads, wide.catalogue, chaos.chaos),
         *(savings.savings, savings.economy),
     )
