@@ -176,6 +176,25 @@ def test_queued_runs_and_a_paused_batch_go_on(old, provider):
     assert tight.count == wasted + 40
 
 
+def test_a_batch_gives_its_latest_results_in_the_order_sent(old, provider):
+    app = old
+    model = provider.script(lambda seen: cut_off() if seen.prompt in ("old b", "old c") else echo(seen))
+    rule = app.rule(step(model, prompt="old {{ inputs.n }}"))
+    items = [{"key": key, "inputs": {"n": key}} for key in "abcd"]
+    batch = f"/batches/{app.post(f'/rules/{rule}/generate-batch', {'items': items})['batch_id']}"
+    until(lambda: app.get(batch)["status"] == "finished")
+    again = app.ended(app.post(f"/runs/{app.get('/runs', key='b')['items'][0]['id']}/resume"))
+    app.rule(step(model, prompt="new {{ inputs.n }}"), id=rule)
+    app.ended(app.post(f"/runs/{again['id']}/resume"))
+
+    upgrade(app)
+    rows = [(row["key"], row["outputs"].get("caption")) for row in app.get(f"{batch}/rows")["items"]]
+    assert rows == [("a", "old a"), ("b", "new b"), ("c", None), ("d", "old d")]
+    app.post(f"{batch}/resume")
+    until(lambda: "c,succeeded,new c" in app.http.get(f"{batch}/results").text)
+    assert (app.get(batch)["total"], model.count) == (4, 7)
+
+
 def test_a_run_that_was_between_arms_does_not_go_back_to_the_first(old, provider):
     app = old
     (app.folder / "fullstop.toml").write_text("providers.groq.max_concurrency = 1")
