@@ -4,6 +4,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -57,14 +58,17 @@ def write_beside(client: Client, batch: dict[str, Any], catalogue: Catalogue, ou
 
 
 def fetch(client: Client, batch: dict[str, Any]) -> Iterator[Result]:
-    """One result for each row, in order."""
-    params: dict[str, Any] = {"limit": 1000}
-    while True:
-        page = client.request("GET", f"/batches/{batch['id']}/rows", params=params)
-        yield from page["items"]
-        if page["next"] is None:
-            return
-        params["cursor"] = page["next"]
+    """One result for each row, in order. The server reads the next page while this one is written."""
+
+    def page(cursor: str | None) -> Any:
+        return client.request("GET", f"/batches/{batch['id']}/rows", params={"limit": 1000, "cursor": cursor})
+
+    with ThreadPoolExecutor(1) as thread:
+        found = page(None)
+        while found:
+            following = found["next"] and thread.submit(page, found["next"])
+            yield from found["items"]
+            found = following and following.result()
 
 
 @contextmanager

@@ -1,11 +1,13 @@
-"""The quick way through a catalogue's rerun: items that repeat their key's latest run exactly.
+"""The quick way through a catalogue's rerun: items that repeat their key's latest run.
 
-The same version and inputs ask the same of every step, so nothing needs to be rendered or fingerprinted.
-Any other item goes the ordinary way, which also finds the answers that outlive an edit of the rule.
+The same version with the same values for the inputs it reads asks the same of every step, so nothing needs to
+be rendered or fingerprinted. Any other item goes the ordinary way, which also finds the answers that outlive an
+edit of the rule.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from sqlalchemy import bindparam, func, select
 from sqlalchemy.orm import aliased
@@ -45,10 +47,18 @@ def find(tx: Tx, plan: Plan, items: Sequence[Generate], reuse_seconds: int) -> l
     found = tx.rows(_LATEST_SUCCESSES, jobs=jobs, version=plan.version, since=since)
     latest = {key: (inputs, run_id) for key, inputs, run_id in found}
 
+    reads_all = any(step.reads_all_inputs for step in plan.steps)
+
+    def as_read(inputs: Mapping[str, Any]) -> str:
+        return jsontext.dumps(
+            inputs if reads_all else {n: inputs[n] for n in plan.input_names if n in inputs}
+        )
+
     def unchanged(item: Generate) -> Unchanged | None:
         inputs, run_id = latest.get(item.key or "", ("", ""))
-        return (
-            Unchanged(run_id) if run_id and not item.force and inputs == jsontext.dumps(item.inputs) else None
-        )
+        if not run_id or item.force:
+            return None
+        same = inputs == jsontext.dumps(item.inputs) or as_read(json.loads(inputs)) == as_read(item.inputs)
+        return Unchanged(run_id) if same else None
 
     return list(map(unchanged, items))

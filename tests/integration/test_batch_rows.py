@@ -84,6 +84,27 @@ def test_a_row_follows_its_run_through_resumes_and_prune(app, provider):
     assert captions(app, second) == ["pruned"] * 3
 
 
+def test_a_brief_rerun_reuses_only_what_the_ordinary_way_would(app, provider):
+    model = provider.script(lambda seen: answer(f"{seen.prompt} {model.count}"))
+    rule = app.rule(step(model, prompt="{{ inputs.n }}"))
+
+    def rerun(inputs, reuse_seconds=3600, **item):
+        body = {"items": [{"key": "a", "inputs": inputs, **item}], "reuse_seconds": reuse_seconds}
+        batch_id = app.post(f"/rules/{rule}/generate-batch?brief=true", body)["batch_id"]
+        settled(app, batch_id)
+        return captions(app, batch_id)[0]
+
+    assert [rerun({"n": 1}), rerun({"n": 1}), rerun({"stock": 5, "n": 1})] == ["1 1"] * 3
+    assert [rerun({"n": True}), rerun({"n": 1})] == ["true 2", "1 1"]
+    assert [rerun({"n": 1}, force=True), rerun({"n": 1}), rerun({"n": 1}, 0)] == ["1 3", "1 3", "1 4"]
+    app.sql(
+        f"UPDATE steps SET answered_at = 1 WHERE run_id IN (SELECT id FROM runs WHERE rule_id = '{rule}')"
+    )
+    assert rerun({"n": 1}) == "1 5"
+    app.rule(step(model, prompt="New {{ inputs.n }}"), id=rule)
+    assert rerun({"n": 1}) == "New 1 6"
+
+
 def test_results_longer_than_a_page_keep_their_order(app, provider):
     rule = app.rule(step(provider.script(echo), prompt="{{ inputs.n }}"), daily_cap=0)
     batch_id = send(app, rule, 1000)["batch_id"]

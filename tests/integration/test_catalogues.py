@@ -246,6 +246,14 @@ def test_after_a_trial_the_likely_cost_is_within_a_fifth_of_the_bill(app, provid
 
 
 @serve_only
+def test_a_file_longer_than_a_request_is_written_whole_and_in_order(app, provider, tmp_path):
+    rule = app.rule(step(provider.script(echo), prompt=NAME), daily_cap=0)
+    done = catalogue(app, rule, products(tmp_path, 2100), out := tmp_path / "out.csv", "--json", check=False)
+    assert [row["name"] for row in read_csv(out)] == [f"Cup {i}" for i in range(2100)]
+    app.post(f"/batches/{json.loads(done.stdout)['batch_id']}/cancel")
+
+
+@serve_only
 def test_the_call_that_filled_the_cache_does_not_stand_for_the_rest(app, provider, tmp_path):
     model = provider.script(metered, lambda seen: metered(seen, cached=9000))
     arm = {"model": model.model, "price": {"input": 10, "output": 10, "cache_read": 1}}
