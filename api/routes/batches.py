@@ -1,15 +1,18 @@
 """Batches."""
 
 import re
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 from urllib.parse import quote
 
+import orjson
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
 from fullstop.catalogue.results import MEDIA_TYPES, Format
 from fullstop.client import results
+from fullstop.common import sizes
 from fullstop.common.documents import checked
 from fullstop.errors import Problem
 from fullstop.rules.schema import EstimateRows, Generate, GenerateBatch
@@ -63,8 +66,22 @@ async def generate_batch(
     batch_id, answers = await batches.generate(
         runs_of(request), rule_id, body, items, web.idempotency_key(request), brief=brief
     )
+    headers = {"location": f"/batches/{batch_id}"}
+    size = sum(answer.record.run.size for answer in answers if isinstance(answer, Admitted))
+    if size > sizes.PAGE_BYTES and not brief:
+        return StreamingResponse(_one_by_one(request, batch_id, answers), 202, headers, "application/json")
     shown = [await _shown(request, answer, brief) for answer in answers]
-    return web.answer({"batch_id": batch_id, "items": shown}, 202, {"location": f"/batches/{batch_id}"})
+    return web.answer({"batch_id": batch_id, "items": shown}, 202, headers)
+
+
+async def _one_by_one(
+    request: Request, batch_id: str, answers: Sequence[Admitted | Problem | Unchanged]
+) -> AsyncIterator[bytes]:
+    """The same answer, for reused runs whose outputs would not fit in memory together."""
+    yield b'{"batch_id":%b,"items":[' % orjson.dumps(batch_id)
+    for index, answer in enumerate(answers):
+        yield (b"," if index else b"") + orjson.dumps(await _shown(request, answer, brief=False))
+    yield b"]}"
 
 
 def _item(data: Any) -> Generate | batches.Invalid:

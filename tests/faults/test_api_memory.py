@@ -108,6 +108,15 @@ def test_pictures_pages_and_webhooks_with_large_outputs(api, provider):
         assert min(fetch_all(api, f"/runs?rule={rule}&limit=1000", 20)) > 15 * MB
 
 
+def test_a_batch_whose_rows_are_answered_by_large_outputs(api, provider):
+    api.start_worker()
+    model = provider.script(answer("x" * 4 * MB))
+    rule = api.rule(step(model), reuse_seconds=600)
+    api.run(rule, key="same")
+    shown = api.post(f"/rules/{rule}/generate-batch", {"items": [{"key": "same"}] * 70})["items"]
+    assert [len(run["outputs"]["caption"]) for run in shown] == [4 * MB] * 70 and model.count == 1
+
+
 def test_stalled_uploads_and_downloads_block_nobody(api, provider):
     rule = api.rule(step(provider.script(answer())))
     link = api.generate(rule, inputs={"photo": load.photo(1, 12 * MB)})["inputs_url"].removeprefix(api.url)
