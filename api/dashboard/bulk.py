@@ -1,66 +1,17 @@
 """Resuming or cancelling many runs: first what it will do, then what it did."""
 
-from collections import Counter
-from dataclasses import dataclass
-
 from fastapi import Request, Response
 
 from fullstop.common import clock
 from fullstop.errors import invalid
-from fullstop.ledger import reports, rollups, usage
-from fullstop.rules.plan import Plan
-from fullstop.rules.sandbox import without_blocking
+from fullstop.ledger import reports
 from fullstop.runs import many
 from fullstop.runs.reading import RunFilter
-from fullstop.runtime import Runtime
 
 from ..state import runs_of
+from . import forecast
 from .formats import count
 from .pages import deleted_rules, form, page, report
-
-
-@dataclass
-class Forecast:
-    """What some runs of one rule may cost. None is a cost that is not known."""
-
-    rule: str
-    runs: int
-    likely: int | None
-    worst_case: int | None
-
-
-async def worst_cases(runtime: Runtime, plan: Plan) -> list[list[int | None]]:
-    """By step and arm, on the default inputs."""
-    found = []
-    for step in plan.steps:
-        prompt = await without_blocking(step.sketch, plan.defaults)
-        found.append(
-            [arm.worst_case(prompt, arm.cap(prompt.items, runtime.rules.reasoners)) for arm in step.arms]
-        )
-    return found
-
-
-async def worst_case(runtime: Runtime, plan: Plan) -> int | None:
-    """Of one run, if every arm is called and fills its cap."""
-    return _sum([cost for costs in await worst_cases(runtime, plan) for cost in costs])
-
-
-def _sum(costs: list[int | None]) -> int | None:
-    return None if None in costs else sum(filter(None, costs))
-
-
-async def _forecast(runtime: Runtime, rule_id: str, runs: int) -> Forecast:
-    _, plan = await runtime.rules.current(rule_id, fresh=True)
-    lately = usage.CallFilter(rule=rule_id, since=clock.now() - 7 * clock.DAY)
-    found = await reports.rollup(runtime, rollups.RollupQuery(["step", "outcome"], lately))
-    costs, calls = Counter[str](), Counter[str]()
-    for (step, _), sums in found.items.items():
-        if sums.cost:  # Calls that were turned away for free would make the mean too low.
-            costs[step] += sums.cost
-            calls[step] += sums.calls - sums.unpriced_calls
-    likely = _sum([costs[s.name] // calls[s.name] if calls[s.name] else None for s in plan.steps])
-    most = await worst_case(runtime, plan)
-    return Forecast(rule_id, runs, likely and likely * runs, most and most * runs)
 
 
 async def ask_to_resume(request: Request, wanted: RunFilter, back: str, waiting: int = 0) -> Response:
@@ -71,7 +22,7 @@ async def ask_to_resume(request: Request, wanted: RunFilter, back: str, waiting:
         counts[wanted.rule] += waiting
     deleted = await deleted_rules(request, counts)
     forecasts = [
-        await _forecast(service.runtime, rule_id, runs)
+        await forecast.of_resuming(service.runtime, wanted, rule_id, runs)
         for rule_id, runs in counts.most_common()
         if rule_id not in deleted
     ]
@@ -84,11 +35,11 @@ async def ask_to_resume(request: Request, wanted: RunFilter, back: str, waiting:
         as_of=now,
         waiting=waiting,
         forecasts=forecasts,
-        total=Forecast(
+        total=forecast.Forecast(
             "",
-            sum(forecast.runs for forecast in forecasts),
-            _sum([forecast.likely for forecast in forecasts]),
-            _sum([forecast.worst_case for forecast in forecasts]),
+            sum(item.runs for item in forecasts),
+            forecast.total(item.likely for item in forecasts),
+            forecast.total(item.worst_case for item in forecasts),
         ),
         of_deleted=sum(counts[rule_id] for rule_id in deleted),
     )

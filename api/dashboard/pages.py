@@ -14,7 +14,7 @@ from fastapi import Request, Response
 from fastapi.responses import HTMLResponse, RedirectResponse
 
 from fullstop.common import clock, sizes
-from fullstop.errors import invalid
+from fullstop.errors import Problem, invalid
 from fullstop.runs.reading import RunRecord
 from fullstop.runs.service import why_not_resumable
 from fullstop.store.tables.rules import RuleLimits
@@ -76,6 +76,9 @@ def report(response: Response, title: str, detail: str = "", tone: Tone = "good"
 async def form(request: Request) -> dict[str, str]:
     if not hasattr(request.state, "form"):
         body = await web.read_bytes(request, sizes.BODY_BYTES if hasattr(request.state, "csrf") else 2**20)
+        # Each escape takes far more memory to decode than to send.
+        if body.count(b"%") > sizes.JSON_VALUES:
+            raise Problem(413, "too_large", "The form holds too much text. Send it through the API.")
         try:
             pairs = parse_qsl(body.decode(errors="replace"), keep_blank_values=True, max_num_fields=2000)
         except ValueError:

@@ -56,6 +56,16 @@ def _read_lines(text: str) -> Any:
     return [line.strip() for line in text.split("\n") if line.strip()]
 
 
+def _show_models(arms: list[Any]) -> str:
+    """A stored arm always has `params`, which mostly is empty."""
+    return _show_lines(
+        [
+            {name: value for name, value in arm.items() if value != {}} if isinstance(arm, dict) else arm
+            for arm in arms
+        ]
+    )
+
+
 def _read_models(text: str) -> list[Any]:
     return [_data(arm) if isinstance(arm, str) and arm.startswith("{") else arm for arm in _read_lines(text)]
 
@@ -85,7 +95,7 @@ STEP_FIELDS = {
     **dict.fromkeys(("system", "prompt"), _TEXT),
     **dict.fromkeys(("max_tokens", "timeout_seconds"), _NUMBER),
     **dict.fromkeys(("images", "files"), _LINES),
-    "models": _Kind(_show_lines, _read_models),
+    "models": _Kind(_show_models, _read_models),
     "messages": _TURNS,
     "schema": _DATA,
     "fallback_on": _LIST,

@@ -23,7 +23,7 @@ from fullstop.store.tables.runs import RunKind, Runs
 from fullstop.store.tx import Tx
 
 from ..state import runs_of
-from . import bulk, input_form
+from . import forecast, input_form
 from .forms import Fields, errors_by_field
 from .pages import form, page, redirect, report, shown_run, shown_runs
 
@@ -115,7 +115,10 @@ async def _rule(request: Request, rule_id: str, fields: Fields, problem: Problem
         inputs=listed,
         fields=fields,
         errors=errors_by_field(problem, fields) if problem else {},
-        worst_case=plan and await bulk.worst_case(runtime, plan),
+        likely=plan and await forecast.likely(runtime, plan),
+        worst_case=await forecast.worst_case(runtime, plan, record.run)
+        if plan and record and record.run.error
+        else None,
         health={(arm.step, f"{arm.provider}/{arm.model}"): arm for arm in health},
         allowances=await service.database.report(overview.allowances, None, rule_id),
     )

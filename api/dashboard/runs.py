@@ -14,7 +14,7 @@ from fullstop.store.tables.rules import RuleLimits
 from fullstop.store.tables.runs import RunStatus
 
 from ..state import runs_of
-from . import bulk, filters, zones
+from . import bulk, filters, forecast, zones
 from .formats import count
 from .forms import Fields, errors_by_field
 from .pages import form, link, page, redirect, report, shown_run, shown_runs
@@ -104,6 +104,7 @@ async def run_page(run_id: str, request: Request) -> Response:
     calls, _ = await service.database.report(usage.page, usage.CallFilter(run=run_id), 1000, None)
     health = await reports.arm_health(service.runtime, row.rule_id) if current and row.error else []
     run = await shown_run(request, record)
+    plan = plans.get(current or "")
     defaults = plans[row.version].defaults if row.version in plans and not row.pruned else {}
     return page(
         request,
@@ -112,7 +113,9 @@ async def run_page(run_id: str, request: Request) -> Response:
         calls=[ledger_views.call(call) for call in reversed(calls)],
         defaults={name: value for name, value in defaults.items() if name not in run["inputs"]},
         rule_deleted=current is None,
-        worst_case=await bulk.worst_case(service.runtime, plans[current]) if current in plans else None,
+        worst_case=await forecast.worst_case(service.runtime, plan, row)
+        if plan and run["resumable"]
+        else None,
         health={(arm.step, f"{arm.provider}/{arm.model}"): arm for arm in health},
     )
 

@@ -3,22 +3,34 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from fullstop.common.money import usd
 from fullstop.ledger import reports
 from fullstop.ledger.health import ArmHealth
 from fullstop.limits import label_budgets
-from fullstop.runs import leases, overview
+from fullstop.runs import batch_views, leases, overview
 from fullstop.runs.overview import Activity, Allowance
 from fullstop.runtime import Runtime
 from fullstop.store.tables.rules import RuleLimits
 
-from . import bulk
+from . import forecast
 from .formats import count
 from .pages import link
 
 # Worst first. An arm's words are its verdicts.
-_WORDS = ("stopped", "down", "used_up", "paused", "failing", "useless", "truncating", "nearly_used", "thin")
+_WORDS = (
+    "stopped",
+    "down",
+    "used_up",
+    "too_low",
+    "paused",
+    "failing",
+    "useless",
+    "truncating",
+    "nearly_used",
+    "thin",
+)
 _NEARLY_USED = 0.9
 # Of the rules' budgets and of the labels', only this many of the fullest are looked at closely.
 _MOST_JUDGED = 200
@@ -27,6 +39,7 @@ _MOST_JUDGED = 200
 @dataclass
 class State:
     activity: Activity
+    paused_batches: list[dict[str, Any]]
     worker_troubles: list[str]
     allowances: list[Allowance]
     needs: dict[str, int]  # By rule, the least that its first call needs of a budget.
@@ -46,8 +59,10 @@ class Trouble:
 async def read(runtime: Runtime) -> State:
     database = runtime.database
     allowances = await database.report(overview.allowances, runtime.settings.global_budget)
+    activity = await database.read(overview.activity)
     return State(
-        await database.read(overview.activity),
+        activity,
+        await database.report(batch_views.shown, activity.paused_batches),
         await database.read(leases.troubles),
         allowances,
         await _needs(runtime, allowances[:_MOST_JUDGED]),
@@ -61,18 +76,15 @@ async def _needs(runtime: Runtime, allowances: list[Allowance]) -> dict[str, int
     rules = await runtime.database.report(lambda tx: tx.fetch(RuleLimits, ids))
     plans = await runtime.rules.plans(rule.version for rule in rules.values())
     return {
-        plan.rule_id: min(filter(None, (await bulk.worst_cases(runtime, plan))[0]), default=0)
+        plan.rule_id: min(filter(None, (await forecast.worst_cases(runtime, plan, {}))[0]), default=0)
         for plan in plans.values()
     }
 
 
 def worst_first(state: State) -> list[Trouble]:
     found = [
-        *_of_activity(state.activity),
-        *(
-            Trouble("stopped", "A worker cannot store its work", None, words)
-            for words in state.worker_troubles
-        ),
+        *_of_workers(state),
+        *map(_of_paused_batch, state.paused_batches),
         *_of_arms(state.arms),
         *_of_allowances(state.allowances, state.needs),
         *_of_labels(state.labels),
@@ -80,13 +92,18 @@ def worst_first(state: State) -> list[Trouble]:
     return sorted(found, key=lambda trouble: _WORDS.index(trouble.word))
 
 
-def _of_activity(activity: Activity) -> Iterator[Trouble]:
-    if not activity.workers:
+def _of_workers(state: State) -> Iterator[Trouble]:
+    if not state.activity.workers:
         yield Trouble(
             "stopped", "No worker is live", None, "Runs wait until one starts.", "Run fullstop worker."
         )
-    for batch in activity.paused_batches:
-        yield Trouble("paused", f"A batch of {batch.rule_id}", f"/ui/batches/{batch.id}", batch.pause_reason)
+    for words in state.worker_troubles:
+        yield Trouble("stopped", "A worker cannot store its work", None, words)
+
+
+def _of_paused_batch(batch: dict[str, Any]) -> Trouble:
+    address = f"/ui/batches/{batch['id']}"
+    return Trouble("paused", f"The batch {batch['name']}", address, batch["paused_reason"])
 
 
 def _of_arms(arms: list[ArmHealth]) -> Iterator[Trouble]:
@@ -120,7 +137,7 @@ def _of_allowances(allowances: list[Allowance], needs: dict[str, int]) -> Iterat
             reason += f" A call needs up to ${usd(need)}." if need else ""
             setting = "its daily budget" if item.rule else "FULLSTOP_DAILY_BUDGET_USD"
         yield Trouble(
-            "used_up" if used_up else "nearly_used",
+            "nearly_used" if not used_up else "used_up" if item.used or item.held else "too_low",
             item.rule or "All rules",
             item.rule and f"/ui/rules/{item.rule}",
             reason,
@@ -141,6 +158,6 @@ def _of_labels(uses: list[label_budgets.Use]) -> Iterator[Trouble]:
 
 
 def _use_in_words(spent: int, held: int, amount: int, period: str) -> str:
-    return f"Of this {period}'s ${usd(amount)}, ${usd(spent)} is spent" + (
-        f" and ${usd(held)} held." if held else "."
-    )
+    whose = "today's" if period == "day" else "this month's"
+    also = f" and ${usd(held)} is held" if held else ""
+    return f"Of {whose} ${usd(amount)}, ${usd(spent)} is spent{also}."

@@ -124,6 +124,21 @@ def test_trouble_is_live_and_an_arm_has_one_verdict_and_remedy_everywhere(start,
         expect(page.locator("#result")).to_contain_text("Nothing has been generated yet")
 
 
+def test_an_outage_and_a_budget_that_no_call_fits_are_shown(start, provider, browser):
+    app = start()
+    app.rule(step(provider.script(answer())), id="small", daily_budget_usd="0.5")
+    down = app.rule(step(provider.script(failure(503, "Overloaded."))), id="replies")
+    runs = [app.generate(down, key=str(n)) for n in range(6)]
+    with signed_in(browser, app.url) as page:
+        troubles = page.locator(".card", has_text="What fails next").locator("li .badge")
+        expect(troubles).to_have_text(["down", "too low"])
+        expect(page.locator("li", has_text="For a model that is down")).to_be_visible()
+        page.goto(f"/ui/runs/{runs[-1]['id']}")
+        expect(page.get_by_role("status")).to_contain_text("has been failing since")
+        page.goto("/ui/rules?q=REPL")
+        expect(page.locator("td.name a")).to_have_text(["replies"])
+
+
 def test_times_follow_the_browser_until_another_zone_is_chosen(app, provider, browser):
     rule = app.rule(step(provider.script(answer())))
     created = datetime.fromisoformat(app.run(rule, key="only-keyed")["created_at"])

@@ -78,7 +78,7 @@ def test_resuming_a_filtered_list_says_what_it_will_do_and_then_what_it_did(app,
     page.get_by_role("link", name="customer=acme").first.click()
     page.get_by_label("Rule").fill(rule)
     button(page, "Filter").click()
-    page.get_by_role("link", name="Resume the failed").click()
+    page.get_by_role("link", name="Resume all").click()
     expect(page.locator("h1")).to_have_text("Resume 3 runs?")
     expect(page.locator("tbody")).to_contain_text("$0.0090")
     expect(page.locator("main")).to_contain_text("may fail again")
@@ -99,7 +99,7 @@ def test_cancelling_a_filtered_list_leaves_other_runs_alone(app, provider, page)
         app.generate(rule, key=key)
     until(lambda: model.count == 3)
     page.goto(f"/ui/runs?rule={rule}&key=SHOP-")
-    page.get_by_role("link", name="Cancel the live").click()
+    page.get_by_role("link", name="Cancel all").click()
     app.generate(rule, key="shop-3")
     button(page, "Cancel 2 runs").click()
     expect(page.locator("#done")).to_have_text("Cancelled 2 runs")
@@ -153,3 +153,17 @@ def test_a_reused_result_is_the_one_that_was_asked_for(app, provider, page):
         expect(page.locator("#result pre")).to_have_text(fruit)
     expect(page.locator("#done")).to_contain_text("nothing more is paid")
     assert model.count == 2
+
+
+def test_a_rules_page_keeps_its_run_while_others_arrive(app, provider, page):
+    model = provider.script(cut_off(), answer(hold=(go := threading.Event())))
+    rule = app.rule(step(model, prompt="{{ inputs.text }}", max_tokens=10))
+    app.run(rule, key="shown", inputs={"text": "x" * 100_000})
+    page.goto(f"/ui/rules/{rule}")
+    # The worst case is that of the run's own inputs.
+    expect(page.locator("#result")).to_contain_text("Worst case about $1.00")
+    app.generate(rule, key="another", inputs={"text": "Short."})
+    expect(page.locator("#runs")).to_contain_text("another")
+    expect(page.locator("#result h2")).to_contain_text("shown")
+    assert button(page, "Cancel run").count() == 0
+    go.set()
