@@ -8,6 +8,7 @@ import socket
 import subprocess
 import tempfile
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import asyncpg
@@ -40,7 +41,9 @@ def sql(url, statement, *values):
         finally:
             await connection.close()
 
-    return asyncio.run(run())
+    # On a thread, since a browser test has Playwright's event loop running on this one.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, run()).result()
 
 
 def in_each_session(url, count, statement):
@@ -57,7 +60,9 @@ def in_each_session(url, count, statement):
             await connection.close()
         return found
 
-    return asyncio.run(run())
+    # On a thread, since a browser test has Playwright's event loop running on this one.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, run()).result()
 
 
 class Postgres:
