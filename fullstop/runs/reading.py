@@ -72,8 +72,10 @@ _ERROR = col(_EARLIER.error)
 _LIVE_OR_LATEST = func.coalesce(
     select(col(Markers.run_id)).where(col(Markers.job_id) == _JOB).scalar_subquery(),
     select(col(_EARLIER.id))
-    .where(col(_EARLIER.job_id) == _JOB, or_(_ERROR.is_(None), _ERROR.not_like(f"{SUPERSEDED}%")))
-    .order_by(col(_EARLIER.id).desc())
+    # As a range, only the job's own index gives this order. As an equality, the planner may scan all runs by id.
+    .where(col(_EARLIER.job_id) >= _JOB, col(_EARLIER.job_id) <= _JOB)
+    .where(or_(_ERROR.is_(None), _ERROR.not_like(f"{SUPERSEDED}%")))
+    .order_by(col(_EARLIER.job_id).desc(), col(_EARLIER.id).desc())
     .limit(1)
     .scalar_subquery(),
 )

@@ -3,7 +3,7 @@
 A total moves only by the difference between a row as it was locked and as it is written, in the same
 transaction. A replayed write finds no difference, so nothing is counted twice.
 
-Locks are taken in one order: rules, runs, arm states, rate limits, counters, batches.
+Locks are taken in one order: rules, runs, arm states, rate limits, label budgets, counters, batches.
 """
 
 from collections import Counter
