@@ -20,6 +20,8 @@ _FADE, _FADE_OF_A_GUESS = 20 * clock.SECOND, 2 * clock.SECOND
 _CALM = 3 * clock.SECOND
 _MEASURE_HOLDS = 5 * clock.SECOND
 _STEP = 1.03
+# Pauses waste some of the allowance, so a count overstates the spacing. Steps then find the rest.
+_BUSY_SHARE = 0.85
 _CALLS_AVERAGED = 32
 
 
@@ -45,16 +47,24 @@ def count_refusal(arm: ArmState, sent_at: int, retry_after: float, now: int) -> 
         arm.spacing = int(current * _STEP) or _FIRST_SPACING
     elif sent_at > arm.measured_since:
         arm.accepted -= 1
-        measured = (now - arm.measured_since) // max(arm.accepted, 1)
-        # With no wait named, a slow pace may only be a spent window, which could open at any moment.
-        is_guess = arm.accepted < _ENOUGH_CALLS or (not retry_after and measured > clock.SECOND)
-        arm.spacing = max(current, min(measured, _WIDEST_GUESS if is_guess else _WIDEST_SPACING))
-        arm.fade = _FADE_OF_A_GUESS if is_guess else _FADE
+        _measure(arm, current, sent_at, retry_after, now)
     else:
         arm.spacing = current
     arm.slowed_at = arm.throttled_at = now
     arm.throttled_since = arm.throttled_since or now
     arm.paused_until = max(arm.paused_until, now + min(int(retry_after * clock.SECOND), _LONGEST_PAUSE))
+
+
+def _measure(arm: ArmState, current: int, sent_at: int, retry_after: float, now: int) -> None:
+    elapsed = now - arm.measured_since
+    measured = int(elapsed * _BUSY_SHARE / max(arm.accepted, 1))
+    # With no wait named, a slow pace may only be a spent window, which could open at any moment.
+    is_guess = arm.accepted < _ENOUGH_CALLS or (not retry_after and measured > clock.SECOND)
+    # A call that left before the last 429 says nothing of the pace since then.
+    wanted = max(measured, int(current * _STEP) if sent_at > arm.throttled_at else 0)
+    arm.spacing = max(current, min(wanted, _WIDEST_GUESS if is_guess else _WIDEST_SPACING))
+    # A short count is a rough one, so it is trusted for a short time.
+    arm.fade = _FADE_OF_A_GUESS if is_guess else min(max(2 * elapsed, _FADE_OF_A_GUESS), _FADE)
 
 
 def _window_has_opened(arm: ArmState, retry_after: float, now: int) -> bool:
