@@ -11,7 +11,21 @@ from heapq import nlargest
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, StringConstraints
-from sqlalchemy import BigInteger, CompoundSelect, Select, Text, case, func, literal, select, union_all
+from sqlalchemy import (
+    BigInteger,
+    CompoundSelect,
+    Float,
+    Select,
+    Text,
+    case,
+    cast,
+    exists,
+    func,
+    literal,
+    literal_column,
+    select,
+    union_all,
+)
 from sqlalchemy import delete as delete_rows
 from sqlmodel import col
 
@@ -23,7 +37,15 @@ from fullstop.providers.presets import Strict, Usd
 from fullstop.rules.schema import LABEL_NAME, Key
 from fullstop.store import label_counters, search, sql
 from fullstop.store.database import Database
-from fullstop.store.label_counters import BUDGETS_LOCK, EVERY_VALUE, counter_id, parse, scope_of, span_of
+from fullstop.store.label_counters import (
+    BUDGETS_LOCK,
+    EVERY_VALUE,
+    FIRST_ID,
+    counter_id,
+    parse,
+    scope_of,
+    span_of,
+)
 from fullstop.store.rows import columns_of, shape_of
 from fullstop.store.tables.customers import LabelBudget, LabelBudgets, Period
 from fullstop.store.tables.ledger import Call, Calls, Outcome
@@ -33,6 +55,8 @@ from fullstop.store.tx import Tx
 # A call's time is read from its worker's clock, a little before its row is written.
 _CLOCK_MARGIN = 300 * clock.SECOND
 _SCOPE = col(LabelBudgets.scope)
+_EQUALS_AT = sql.by_database(postgres=func.strpos(_SCOPE, "="), sqlite=func.instr(_SCOPE, "="))
+_VALUE = func.substr(_SCOPE, _EQUALS_AT.op("+")(literal_column("1")), type_=Text)
 _IN_FORCE = select(*columns_of(LabelBudget)).where(col(LabelBudgets.in_force))
 
 
@@ -212,16 +236,15 @@ def get(tx: Tx, label: str, value: str) -> Use:
     return _uses(tx, [(budget, value)], clock.now())[0]
 
 
-def page(tx: Tx, label: str | None, limit: int | None, cursor: str | None) -> tuple[list[Use], str | None]:
+def page(tx: Tx, label: str | None, limit: int, cursor: str | None) -> tuple[list[Use], str | None]:
     """Every budget, and every value that has used a `*` budget in this period, by label and value."""
-    now, after, most = clock.now(), cursor or "", limit and limit + 1
+    now, after, most = clock.now(), cursor or "", limit + 1
     # `>` is the character after `=`.
     budgets = _IN_FORCE if label is None else _IN_FORCE.where(f"{label}=" < _SCOPE, f"{label}>" > _SCOPE)
     found: dict[str, LabelBudget] = {}
-    for default in tx.load(LabelBudget, budgets.where(_SCOPE.like(f"%={EVERY_VALUE}"))):
-        name, value = parse(default.scope)
-        first = scope_of(name, "")
-        if value == EVERY_VALUE and (after < first or after.startswith(first)):
+    for default in _defaults(tx, budgets):
+        first = scope_of(parse(default.scope)[0], "")
+        if after < first or after.startswith(first):
             prefix = counter_id(default, "", now)
             start = prefix + (parse(after)[1] if after >= first else "")
             used = select(col(Counters.id)).where(*_counters_of(default, now), col(Counters.id) > start)
@@ -235,8 +258,31 @@ def page(tx: Tx, label: str | None, limit: int | None, cursor: str | None) -> tu
 
 
 def fullest(tx: Tx, limit: int) -> list[Use]:
-    uses = (use for use in page(tx, None, None, None)[0] if not use.is_default)
-    return nlargest(limit, uses, key=lambda use: use.share)
+    """The database picks the candidates, so that 10,000 customers do not pass through Python."""
+    now, candidates = clock.now(), []
+    used = col(Counters.spent) + Counters.reserved + Counters.unknown
+    for default in _defaults(tx, _IN_FORCE):
+        prefix, first = counter_id(default, "", now), scope_of(parse(default.scope)[0], "")
+        value = func.substr(Counters.id, len(prefix) + 1, type_=Text)
+        has_own = exists().where(col(LabelBudgets.in_force), literal(first, Text) + value == _SCOPE)
+        inheriting = select(value).where(*_counters_of(default, now), ~has_own)
+        candidates += [(default, found) for found in tx.column(inheriting.order_by(used.desc()).limit(limit))]
+    # A counter's id begins with its period's end, which is the same for budgets of one period and zone.
+    kinds = select(col(LabelBudgets.period), col(LabelBudgets.timezone)).distinct()
+    for period, timezone in tx.rows(kinds):
+        head = f"{FIRST_ID}{clock.span_around(now, period, timezone)[1]} "
+        prefix_of_own = literal(head, Text) + LabelBudgets.id + literal(" ", Text)
+        its_counter = select(used).where(col(Counters.id) == prefix_of_own + _VALUE).scalar_subquery()
+        # One is added to each, so that a budget of zero counts as full.
+        share = (func.coalesce(its_counter, 0) + 1) / cast(LabelBudgets.amount + 1, Float)
+        own = _IN_FORCE.where(col(LabelBudgets.period) == period, col(LabelBudgets.timezone) == timezone)
+        found = tx.load(LabelBudget, own.where(_VALUE != EVERY_VALUE).order_by(share.desc()).limit(limit))
+        candidates += [(budget, parse(budget.scope)[1]) for budget in found]
+    return nlargest(limit, _uses(tx, candidates, now), key=lambda use: use.share)
+
+
+def _defaults(tx: Tx, budgets: Select[*tuple[Any, ...]]) -> list[LabelBudget]:
+    return tx.load(LabelBudget, budgets.where(_VALUE == EVERY_VALUE))
 
 
 def _uses(tx: Tx, wanted: list[tuple[LabelBudget, str]], now: int) -> list[Use]:

@@ -14,7 +14,8 @@ import pytest
 
 import fullstop
 from fullstop.common import clock
-from tests.harness import load, until
+from fullstop.limits import label_budgets
+from tests.harness import ledger, load, until
 from tests.harness.provider import Reply
 from tests.harness.replies import answer, failure
 from tests.harness.stack import KEY, step
@@ -276,3 +277,20 @@ def test_more_waiting_customers_than_one_look_takes_all_get_their_turn(start, pr
     assert [app.ended(run)["status"] for run in twice("z")] == ["succeeded"] * 2
     go.set()
     assert load.endings(app, rule) == {"ok": 422}
+
+
+def test_the_fullest_are_found_among_own_and_inherited_budgets(start, provider):
+    app = start()
+    put(app, "shop", "*", "0.1")
+    rule = app.rule(step(arm(provider.script(answer(output=100)))))
+    for value, runs in {"ไทย": 3, "small": 1, "large": 4, "a=b": 2, "daily": 1}.items():
+        for _ in range(runs):
+            app.ended(post(app, rule, "shop", value).json())
+    for value, usd in {"large": 100, "a=b": "0.04", "closed": 0, "idle": 5, "unused": 6}.items():
+        put(app, "shop", value, usd)
+    put(app, "shop", "daily", "0.05", "day", timezone=_zone_at_noon())
+    for count in (1, 2, 5):
+        uses = ledger.with_runtime(
+            app, lambda runtime, n=count: runtime.database.report(label_budgets.fullest, n)
+        )
+        assert [use.value for use in uses] == ["closed", "a=b", "ไทย", "daily", "small"][:count]
