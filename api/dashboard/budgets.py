@@ -11,7 +11,7 @@ from fullstop.store.database import Unavailable
 
 from ..state import runtime_of
 from . import zones
-from .forms import Fields, errors_by_field
+from .forms import Fields, errors_by_field, plain_number
 from .pages import form, page, redirect, report
 
 router = APIRouter(prefix="/ui/budgets")
@@ -34,7 +34,7 @@ async def set_budget(request: Request) -> Response:
     fields = {name: text.strip() for name, text in (await form(request)).items()}
     label, value = fields.get("label", ""), fields.get("value", "")
     try:
-        given = {"usd": fields.get("usd", "").removeprefix("$"), "period": fields.get("period")}
+        given = {"usd": plain_number(fields.get("usd", "")), "period": fields.get("period")}
         budget = checked(label_budgets.Budget, given | {"timezone": fields.get("timezone") or "UTC"})
         await label_budgets.put(runtime_of(request).database, label, value, budget)
     except Unavailable:

@@ -67,8 +67,11 @@ def _moment(name: str, fields: Fields, zone: str) -> int | None:
     elif (days := re.fullmatch(r"([1-9]\d{0,3}) ?d(ays?)?", text, re.ASCII)) and name == "since":
         text = str(today(zone) - timedelta(days=int(days[1]) - 1))
     try:
-        return clock.parse_moment(text, zone, end=name == "until")
-    except ValueError:
+        # It must also be a time that the page can write, which the end of the year 9999 is not.
+        return clock.from_datetime(
+            clock.to_datetime(clock.parse_moment(text, zone, end=name == "until"), zone)
+        )
+    except (ValueError, OverflowError):
         raise invalid(name, "write a date such as 2027-01-31, a month such as 2027-01, today or 7d") from None
 
 

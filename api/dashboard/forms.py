@@ -12,6 +12,12 @@ def as_sent(text: str) -> str:
     return re.sub(r"\r\n?", "\n", text).replace("\x00", "\ufffd")
 
 
+def plain_number(text: str) -> str:
+    """Without a dollar sign, and without commas between thousands."""
+    text = text.strip().removeprefix("$")
+    return text.replace(",", "") if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d+)?", text) else text
+
+
 def errors_by_field(problem: Problem, fields: Fields) -> Fields:
     """Each error goes to the field whose name its path starts with. The rest go under the empty name."""
     found: Fields = {}

@@ -133,9 +133,7 @@ def from_fields(inputs: list[Input], fields: Fields) -> dict[str, Any]:
         try:
             given[item.name] = item.read(text)
         except ValueError as error:
-            words = f"this {error}"
-            if item.default is None:
-                words = words.removesuffix(", as the input's default is")
+            words = f"this {error}".replace("is ''", "is empty").removesuffix(", as the input's default is")
             errors.append({"field": item.field, "message": words})
     if errors:
         raise Problem(422, "invalid", "", errors=errors)

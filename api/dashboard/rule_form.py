@@ -5,7 +5,6 @@ text has changed, so the rest stays exactly as it was, along with anything that 
 """
 
 import json
-import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ from typing import Any, Self
 from fullstop.common import files
 from fullstop.errors import Problem, invalid
 
-from .forms import Fields, as_sent
+from .forms import Fields, as_sent, plain_number
 
 Json = dict[str, Any]
 
@@ -36,11 +35,6 @@ def _data(text: str) -> Any:
         return files.parse(text, ".yaml")
     except ValueError as error:
         raise ValueError(f"this is neither JSON nor YAML: {error}") from None
-
-
-def _number(text: str) -> Any:
-    text = text.strip()
-    return _data(text.replace(",", "") if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text) else text)
 
 
 def _show_lines(items: list[Any]) -> str:
@@ -72,9 +66,9 @@ def _read_models(text: str) -> list[Any]:
 
 _WORD = _Kind(str, str.strip)
 _TEXT = _Kind(str, str)
-_AMOUNT = _Kind(str, lambda text: text.strip().removeprefix("$"))
+_AMOUNT = _Kind(str, plain_number)
 _SWITCH = _Kind(lambda on: "on" if on else "", bool)
-_NUMBER = _Kind(lambda value: _json(value).removesuffix(".0"), _number)
+_NUMBER = _Kind(lambda value: _json(value).removesuffix(".0"), lambda text: _data(plain_number(text)))
 _DATA = _Kind(lambda value: _json(value, 2), _data)
 _INPUTS = _Kind(lambda inputs: _json(inputs, 2) if inputs else "", _data)
 _LIST = _Kind(_json, lambda text: _data(text if text.lstrip().startswith("[") else f"[{text}]"))

@@ -42,6 +42,12 @@ def test_both_ends_of_a_period_count(span):
     assert (period.words(), period.file_name()) == ("1 Dec 2026 to 31 Dec 2026", "2026-12-01-to-2026-12-31")
 
 
+@pytest.mark.parametrize("until", ["soon", "2026-11-30", "9999-12-31T23:59:59Z"])
+def test_a_period_that_cannot_be_is_refused_by_field(until):
+    with pytest.raises(Problem, match=r"^until: "):
+        filters.Period.of({"since": "2026-12", "until": until}, "Asia/Tokyo")
+
+
 def test_seven_days_are_whole_days():
     start = clock.to_datetime(
         filters.Period.of({"since": "7d", "until": "now"}, LOS_ANGELES).since, LOS_ANGELES
