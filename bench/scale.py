@@ -197,7 +197,15 @@ LISTS = (
     "/usage/calls?format=csv&since=1d",
 )
 TABLES = ("runs", "calls", "call_sums", "label_sums", "search_entries")
-PAGES = ("/", "/ui/usage", "/metrics", "/usage/health", "/usage/ranking")
+PAGES = (
+    "/",
+    "/ui/usage",
+    "/ui/runs?label=customer=c5&status=failed",
+    "/ui/runs?key=nowhere",
+    "/metrics",
+    "/usage/health",
+    "/usage/ranking",
+)
 
 
 @contextmanager
