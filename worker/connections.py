@@ -8,7 +8,8 @@ from .completion import Completion
 
 def note_failure(completion: Completion, error: Exception, url: httpx.URL, started: bool = True) -> None:
     # httpx.ConnectError is also raised when the server read the whole request and hung up.
-    cause, host = error.__cause__ or error, url.netloc.decode()
+    cause = error if isinstance(error, aiohttp.ClientError) else error.__cause__ or error
+    host = url.netloc.decode()
     if isinstance(cause, aiohttp.ClientHttpProxyError):
         why = f"the proxy answered {cause.status}; check HTTPS_PROXY"
         completion.break_off("unsent", f"no connection to {host} ({why})")

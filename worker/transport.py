@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
+import aiohttp
 import httpx
 from pydantic_core import to_json
 
@@ -24,13 +25,12 @@ from .google_tokens import GoogleTokens
 from .response import read_bytes, read_events
 from .wires.streams import Events
 
-# Only connecting has its own limit. The step's time is one total deadline, which no byte extends.
-_TIMEOUT = {"timeout": httpx.Timeout(None, connect=10).as_dict()}
 _HEADERS = {"content-type": "application/json", "accept-encoding": "identity", "user-agent": "fullstop"}
 _ID_HEADERS = (
     *("x-generation-id", "x-request-id", "request-id"),
     *("mistral-correlation-id", "x-ds-trace-id", "apim-request-id"),
 )
+_CHUNK = 16 * 2**10
 _PIECE = 128 * 2**10
 _SMALL_ANSWER = 128 * 2**10
 _USUAL_LARGE_ANSWER = 6 * 2**20
@@ -113,28 +113,21 @@ class Exchange:
             completion.token = await self._transport.google.token(self._arm)
             headers = _HEADERS | self._headers | self._arm.provider.request_headers(completion.token)
             headers["content-length"] = str(self._upload.size)
-            request = httpx.Request(
-                "POST", self._url, headers=headers, content=self._upload.content(), extensions=_TIMEOUT
-            )
+            posted = self._transport.client.post_once(self._url, headers, self._upload.content())
             self.started = True
-            response = await self._transport.client.send_once(request)
-            try:
+            async with posted as response:
                 await self._collect(response, untimed)
-            finally:
-                await response.aclose()
         except Exception as error:
             note_failure(completion, error, self._url, self.started)
 
-    async def _collect(self, response: httpx.Response, untimed: Untimed) -> None:
+    async def _collect(self, response: aiohttp.ClientResponse, untimed: Untimed) -> None:
         completion, headers = self.completion, _headers_of(response)
-        completion.status = response.status_code
+        completion.status = response.status
         completion.request_id = next((headers[name] for name in _ID_HEADERS if name in headers), None)
         completion.retry_after = _retry_after(headers)
         completion.allowances = allowances.nearly_spent(headers)
         size = 0
-        assert isinstance(response.stream, httpx.AsyncByteStream)
-        # Only a server that compresses although it was asked not to needs httpx's decoders.
-        async for chunk in response.aiter_bytes() if "content-encoding" in headers else response.stream:
+        async for chunk in response.content.iter_chunked(_CHUNK):
             if (size := size + len(chunk)) > sizes.RESPONSE_BYTES:
                 self._chunks.clear()
                 return completion.break_off(
@@ -144,7 +137,7 @@ class Exchange:
                 if not (chunk := chunk.removeprefix(codecs.BOM_UTF8).lstrip()):
                     continue
                 # Servers answer in either form whatever was asked, so the body itself decides.
-                if response.is_success and _starts_an_event(chunk):
+                if 200 <= response.status < 300 and _starts_an_event(chunk):
                     self._events = Events(self._wire.Stream(self._arm.provider))
             # A stream of text is many times its text, and is bounded by the cap.
             if size > _SMALL_ANSWER and (self._events is None or self._arm.images_asked):
@@ -179,8 +172,8 @@ class Exchange:
             read_bytes(raw, self._arm, self.completion)
 
 
-def _headers_of(response: httpx.Response) -> dict[str, str]:
-    return {name.decode("latin-1").lower(): value.decode("latin-1") for name, value in response.headers.raw}
+def _headers_of(response: aiohttp.ClientResponse) -> dict[str, str]:
+    return {name.decode("latin-1").lower(): value.decode("latin-1") for name, value in response.raw_headers}
 
 
 def _starts_an_event(chunk: bytes) -> bool:

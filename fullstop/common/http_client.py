@@ -3,13 +3,15 @@
 import asyncio
 import errno
 import socket
-from collections.abc import Awaitable
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, suppress
+from functools import lru_cache
 from ipaddress import IPv4Address, ip_address, ip_network
 from typing import Any
 
 import aiohttp
 import httpx
+import yarl
 from httpx_aiohttp import AiohttpTransport
 
 # NAT gateways forget a silent connection after about four minutes, and a call can be silent for longer.
@@ -21,6 +23,9 @@ _CARRY_IPV4 = [
 ]
 # AWS serves its metadata here too, although the address is not link-local.
 _METADATA = ip_address("fd00:ec2::254")
+# Only connecting has its own limit. A step's time is one total deadline, which no byte extends.
+_CONNECT = aiohttp.ClientTimeout(connect=10, sock_connect=10)
+Posted = AbstractAsyncContextManager[aiohttp.ClientResponse]
 
 
 class LinkLocalError(OSError):
@@ -64,6 +69,12 @@ async def refuse_link_local(host: str) -> None:
         raise LinkLocalError
 
 
+def _with_login(proxy: httpx.Proxy) -> yarl.URL:
+    """httpx keeps a proxy's user and password apart, and aiohttp takes them from its URL."""
+    user, password = proxy.auth or (None, None)
+    return yarl.URL(str(proxy.url)).with_user(user).with_password(password)
+
+
 class _Transport(AiohttpTransport):
     refuses_link_local = False
 
@@ -82,20 +93,40 @@ class _Transport(AiohttpTransport):
             await refuse_link_local(request.url.host)  # Only the proxy is dialled from here.
         return await super().handle_async_request(request)
 
+    def post(self, url: yarl.URL, headers: dict[str, str], body: bytes | AsyncIterator[bytes]) -> Posted:
+        if not isinstance(self.client, aiohttp.ClientSession):
+            self.client = self.get_client()
+        return self.client.post(
+            url,
+            headers=headers,
+            data=body,
+            allow_redirects=False,
+            timeout=_CONNECT,
+            ssl=self.ssl_context,
+            proxy=_with_login(self.proxy) if self.proxy else None,
+        )
+
 
 class HttpClient(httpx.AsyncClient):
     """It has no time limit and follows no redirect. Passing `transport=` instead would drop HTTPS_PROXY."""
 
     def __init__(self, refuses_link_local: bool = False) -> None:
         self._refuses_link_local = refuses_link_local
+        self._route = lru_cache(maxsize=1024)(self._find_route)
         super().__init__(timeout=None)
 
-    def send_once(self, request: httpx.Request) -> Awaitable[httpx.Response]:
-        """Like `send`, without its layers for cookies, auth and redirects, which take a third of a call's CPU.
+    def post_once(
+        self, url: httpx.URL, headers: dict[str, str], body: bytes | AsyncIterator[bytes]
+    ) -> Posted:
+        """For a provider's calls. It skips httpx's layers, which would double the CPU that a request takes."""
+        transport, address = self._route(url)
+        return transport.post(address, headers, body)
 
-        The caller closes the response.
-        """
-        return self._transport_for_url(request.url).handle_async_request(request)
+    def _find_route(self, url: httpx.URL) -> tuple[_Transport, yarl.URL]:
+        """httpx still chooses the proxy."""
+        transport = self._transport_for_url(url)
+        assert isinstance(transport, _Transport) and not self._refuses_link_local
+        return transport, yarl.URL(str(url), encoded=True)
 
     def _init_transport(self, *_: Any, **__: Any) -> httpx.AsyncBaseTransport:
         return self._init_proxy_transport(None)
