@@ -5,6 +5,7 @@ from enum import Enum, auto
 from functools import cache
 from typing import Any, NamedTuple
 
+import orjson
 from sqlalchemy import (
     ARRAY,
     ColumnElement,
@@ -12,6 +13,7 @@ from sqlalchemy import (
     Text,
     bindparam,
     case,
+    cast,
     delete,
     func,
     literal_column,
@@ -48,10 +50,7 @@ def for_postgres(writes: tuple[Write, ...]) -> Compiled:
     """Its parameters are named `array_name(position of the write, column)`."""
     counts = []
     for position, write in enumerate(writes):
-        arrays = [
-            bindparam(array_name(position, name), type_=_array_of(write.table.c[name]))
-            for name in write.columns
-        ]
+        arrays = [_array(array_name(position, name), write.table.c[name]) for name in write.columns]
         given = func.unnest(*arrays).table_valued(*write.columns).render_derived()
         insert = postgresql.insert(write.table).from_select(
             write.columns, select(given), include_defaults=False
@@ -66,8 +65,24 @@ def array_name(position: int, column: str) -> str:
     return f"{column}_{position}_array"
 
 
-def _array_of(column: ColumnElement[Any]) -> ARRAY[Any]:
-    return ARRAY(Text() if column.type.python_type is str else column.type)
+def _array(name: str, column: ColumnElement[Any]) -> ColumnElement[Any]:
+    if _travels_as_text(column):
+        return cast(bindparam(name, type_=Text), ARRAY(column.type))
+    return bindparam(name, type_=ARRAY(Text() if column.type.python_type is str else column.type))
+
+
+@cache
+def _travels_as_text(column: ColumnElement[Any]) -> bool:
+    """asyncpg asks of each number in an array whether it is itself an array, which takes longer than printing it."""
+    return column.type.python_type in (int, bool)
+
+
+def array_value(column: ColumnElement[Any], values: list[Any]) -> list[Any] | str:
+    if not _travels_as_text(column):
+        return values
+    # Both kinds of column take 1 and 0.
+    listed = orjson.dumps(values, default=int).decode().replace("true", "1").replace("false", "0")
+    return "{" + listed[1:-1] + "}"
 
 
 @cache

@@ -13,7 +13,7 @@ from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.util import await_, greenlet_spawn
 
 from fullstop.errors import Problem
-from fullstop.store.bulk import Write, array_name, for_postgres
+from fullstop.store.bulk import Write, array_name, array_value, for_postgres
 from fullstop.store.pools import REPORT, Pool
 from fullstop.store.postgres_url import connect_arguments
 from fullstop.store.tx import Tx
@@ -161,7 +161,7 @@ class _PostgresTx(Tx):
     def __init__(self, connection: Any) -> None:
         self._connection = connection
         self._writes: list[Write] = []
-        self._arrays: dict[str, list[Any]] = {}
+        self._arrays: dict[str, list[Any] | str] = {}
 
     def perform(self, work: Callable[[Tx], T], connections: _Connections) -> T:
         if not connections.begin:
@@ -185,7 +185,8 @@ class _PostgresTx(Tx):
         if any(earlier.table is write.table for earlier in self._writes):
             self._flush()
         for name in write.columns:
-            self._arrays[array_name(len(self._writes), name)] = [row[name] for row in rows]
+            values = array_value(write.table.c[name], [row[name] for row in rows])
+            self._arrays[array_name(len(self._writes), name)] = values
         self._writes.append(write)
 
     def _flush(self) -> None:
