@@ -54,6 +54,8 @@ class Template:
             tree = sandbox.environment.parse(source)
             self._inspect(tree)
             self._compiled = sandbox.environment.from_string(sandbox.metered(tree))
+            # Jinja copies these for each rendering, and a plain dict copies ten times as fast.
+            self._compiled.globals = dict(self._compiled.globals)
         except jinja2.TemplateSyntaxError as error:
             raise ValueError(f"line {error.lineno}: {error.message}") from None
         except (RecursionError, SyntaxError, MemoryError):
