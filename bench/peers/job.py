@@ -6,8 +6,8 @@ import threading
 import time
 from functools import cache
 
+import aiohttp
 import httpx
-from httpx_aiohttp import HttpxAiohttpClient
 from sqlalchemy import JSON, create_engine
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import registry
@@ -70,7 +70,13 @@ def engine():
 
 @cache
 def async_client():
-    return HttpxAiohttpClient(timeout=600, limits=httpx.Limits(max_connections=None))
+    """Fullstop's calls use aiohttp's session directly, so the peers' do too."""
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(600),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        raise_for_status=True,
+    )
 
 
 _thread = threading.local()
@@ -78,7 +84,7 @@ _tls = httpx.create_ssl_context()
 
 
 def client():
-    """The aiohttp transport is async only, and httpx's own pool is slow when many threads share it."""
+    """aiohttp is async only, and httpx's own pool is slow when many threads share it."""
     if not hasattr(_thread, "client"):
         _thread.client = httpx.Client(timeout=600, verify=_tls)
     return _thread.client
@@ -107,8 +113,7 @@ def _finish_picture(session, run, body):
     run.status, run.generating_at, run.finished_at = "succeeded", None, time.time()
 
 
-def _finish(session, run, response):
-    body = response.raise_for_status().json()
+def _finish(session, run, body):
     if run.rule_id == "picture":
         return _finish_picture(session, run, body)
     choice, sent, received = (
@@ -139,7 +144,8 @@ async def generate_async(run_id):
         run = await session.get(Run, run_id)
         run.status = "running"
         await session.commit()
-        _finish(session, run, await async_client().post(**_request(run)))
+        async with async_client().post(**_request(run)) as response:
+            _finish(session, run, await response.json())
         await session.commit()
 
 
@@ -148,5 +154,5 @@ def generate(run_id):
         run = session.get(Run, run_id)
         run.status = "running"
         session.commit()
-        _finish(session, run, client().post(**_request(run)))
+        _finish(session, run, client().post(**_request(run)).raise_for_status().json())
         session.commit()
