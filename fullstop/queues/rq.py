@@ -340,7 +340,9 @@ class RedisQueue:
 def _explain(error: BaseException) -> str:
     if isinstance(error, redis.ReadOnlyError):
         return "it is a read-only replica; give REDIS_URL the address of the primary"
-    if isinstance(error, _CLUSTER_ERRORS) or "cluster mode" in str(error):
+    # Older versions of redis-py leave these errors untyped.
+    is_cluster = str(error).startswith(("CROSSSLOT", "MOVED", "CLUSTERDOWN")) or "cluster mode" in str(error)
+    if is_cluster or isinstance(error, _CLUSTER_ERRORS):
         return "it is a Redis Cluster, which RQ cannot use; give REDIS_URL a server with cluster mode off"
     if isinstance(error, redis.OutOfMemoryError):
         return "it is out of memory; raise its maxmemory"
