@@ -17,6 +17,7 @@ _PARAMETERS = {
     "Idempotency-Key": ("header", "A repeat within 24 hours gets the run that the first request got."),
     "If-Match": ("header", "A rule's `etag`. The answer is 412 if the rule has changed since."),
     "If-None-Match": ("header", "With `*`, the answer is 412 if the rule exists."),
+    "rule_id": ("path", "The rule's id."),
     "key": ("query", "The run's key, if it has one."),
 }
 # Every model that a route has declared, by name.
@@ -30,6 +31,7 @@ def takes(body: type[BaseModel] | None, *parameters: str, required: bool = False
                 "name": name,
                 "in": _PARAMETERS[name][0],
                 "description": _PARAMETERS[name][1],
+                "required": _PARAMETERS[name][0] == "path",
                 "schema": {"type": "string"},
             }
             for name in parameters

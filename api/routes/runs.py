@@ -22,9 +22,13 @@ router = APIRouter(tags=["runs"])
 DryRun = Annotated[bool, Query(description="Only count the runs.")]
 
 
-@router.get("/rules/{rule_id}/status", response_model=results.Status, openapi_extra=takes(None, "key"))
-async def status(rule_id: str, request: Request) -> Response:
+# The two busiest routes read their path themselves, since FastAPI's check of it takes a twentieth of their time.
+@router.get(
+    "/rules/{rule_id}/status", response_model=results.Status, openapi_extra=takes(None, "rule_id", "key")
+)
+async def status(request: Request) -> Response:
     """The marker, with the live or latest run, and the run that waits for the live one."""
+    rule_id = request.path_params["rule_id"]
     record = await runs_of(request).latest(rule_id, request.query_params.get("key"))
     generating_at = clock.rfc3339(record.run.created_at) if record and record.is_live else None
     shown = await run_view(request, record) if record else None
@@ -36,13 +40,15 @@ async def status(rule_id: str, request: Request) -> Response:
     "/rules/{rule_id}/generate",
     status_code=202,
     response_model=results.Run,
-    openapi_extra=takes(Generate, "Idempotency-Key", "Prefer"),
+    openapi_extra=takes(Generate, "rule_id", "Idempotency-Key", "Prefer"),
 )
-async def generate(rule_id: str, request: Request) -> Response:
+async def generate(request: Request) -> Response:
     """Start a run, or join the live one."""
     # The body is given no name, so that its inputs are not held while the answer waits for the run.
     admitted = await runs_of(request).generate(
-        rule_id, checked(Generate, await web.read_json(request)), web.idempotency_key(request)
+        request.path_params["rule_id"],
+        checked(Generate, await web.read_json(request)),
+        web.idempotency_key(request),
     )
     return await _accepted(request, admitted)
 
