@@ -33,7 +33,9 @@ def test_models_and_migrations_agree(app):
             }
             for index in table.indexes:
                 conditions = (stored[index.name], index.dialect_options[dialect]["where"])
-                assert len({re.sub(r"::text|[() ]", "", str(condition)) for condition in conditions}) == 1
+                # PostgreSQL stores `IN (...)` as `= ANY (ARRAY[...])`.
+                texts = (str(condition).replace("= ANY (ARRAY", "IN") for condition in conditions)
+                assert len({re.sub(r"::text|[][() ]", "", text) for text in texts}) == 1
 
     ledger.with_runtime(app, lambda runtime: runtime.database.with_sqlalchemy(compare))
 

@@ -22,7 +22,8 @@ CAPTIONS = {
 def test_a_run_goes_from_202_to_a_result(app, provider):
     model = provider.script(answer("A gold cup.", hold=(go := threading.Event())))
     rule = app.rule(step(model))
-    assert app.get(f"/rules/{rule}/status") == {"rule_id": rule, "generating_at": None, "run": None}
+    idle = {"rule_id": rule, "generating_at": None, "run": None, "next": None}
+    assert app.get(f"/rules/{rule}/status") == idle
 
     response = app.http.post(f"/rules/{rule}/generate")
     run = response.json()
@@ -40,7 +41,7 @@ def test_a_run_goes_from_202_to_a_result(app, provider):
         "0.003",
     )
     assert "created" not in run
-    assert app.get(f"/rules/{rule}/status") == {"rule_id": rule, "generating_at": None, "run": run}
+    assert app.get(f"/rules/{rule}/status") == idle | {"run": run}
     (call,) = app.calls(run)
     assert (call["tag"], call["input_tokens"], call["output_tokens"], call["cost_usd"]) == (
         "caption",
@@ -228,7 +229,13 @@ def test_every_route_needs_the_key_but_the_open_ones(app):
     open_paths = [
         path for path, operations in paths.items() if not any(o["security"] for o in operations.values())
     ]
-    assert open_paths == ["/healthz", "/readyz", "/images/{image_id}", "/inputs/{run_id}"]
+    assert set(open_paths) == {
+        "/healthz",
+        "/readyz",
+        "/images/{image_id}",
+        "/inputs/{run_id}",
+        "/status/{run_id}",
+    }
 
 
 @procfile_only
