@@ -86,7 +86,7 @@ def cells(tx: Tx, query: RollupQuery, most: int) -> list[Cell] | None:
             select(slot, *groups, *sums.values())
             .group_by(*groups, slot)
             .having(sums["calls"] > 0)
-            .order_by(slot.desc(), sums["cost"].desc(), sums["calls"].desc())
+            .order_by(slot.desc(), sums["cost"].desc(), sums["calls"].desc(), *groups)
         )
         rows = tx.execute(statement.limit(most + 1))
         if sources.still_valid():

@@ -80,7 +80,7 @@ def test_ended_runs_read_the_same_and_what_was_reusable_stays_so(old, provider):
     catalogue(app)
     until(lambda: not load.count(app, "markers"))
     before = {path: app.everything(path) for path in ("/runs", "/usage/calls", "/batches", "/rules")}
-    rollups = [app.get("/usage/rollups", by=by) for by in ("rule,tag,model,day", "label.customer")]
+    summed = rollups(app)
     paid = [script.count for script in (writer, painter, critic, flaky)]
 
     upgrade(app)
@@ -89,9 +89,7 @@ def test_ended_runs_read_the_same_and_what_was_reusable_stays_so(old, provider):
             if now.get("inputs_url"):
                 now["inputs"] = httpx.get(now["inputs_url"], trust_env=False).json()
             assert_holds(now, was)
-    assert_holds(
-        [app.get("/usage/rollups", by=by) for by in ("rule,tag,model,day", "label.customer")], rollups
-    )
+    assert_holds(rollups(app), summed)
     assert httpx.get(resumed["outputs"]["picture"][0]["url"], trust_env=False).content == PNG
     assert load.count(app, "counters", "unknown > 0 AND id LIKE 'lost%' AND spent = 0") == 1
 
@@ -108,6 +106,13 @@ def test_ended_runs_read_the_same_and_what_was_reusable_stays_so(old, provider):
     # The answer is known to be the second arm's.
     app.rule(step(twice[0]), id="second-arm", reuse_seconds=3600)
     assert app.generate("second-arm")["created"]
+
+
+def rollups(app):
+    """0.1.0 gave items of equal cost in no set order."""
+    found = [app.get("/usage/rollups", by=by) for by in ("rule,tag,model,day", "label.customer")]
+    found[0]["items"].sort(key=lambda item: (item["rule"], item["tag"], item["model"]))
+    return found
 
 
 def assert_holds(now, was):
