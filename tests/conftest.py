@@ -1,5 +1,6 @@
 """Behaviour tests take `app` or `start`, and so run in both modes from one source."""
 
+import signal
 from contextlib import ExitStack, closing
 
 import pytest
@@ -8,6 +9,9 @@ from .harness import servers
 from .harness.provider import Provider
 from .harness.simulator import Simulator
 from .harness.stack import Stack
+
+# A shell starts background jobs with SIGINT ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 MODES = ["serve", "procfile"]
 procfile_only = pytest.mark.parametrize("mode", ["procfile"], indirect=True, scope="session")

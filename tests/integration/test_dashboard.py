@@ -70,22 +70,25 @@ def test_from_a_new_rule_through_one_success_and_one_truncation(app, provider, p
     expect(page.get_by_label("API key")).to_be_visible()
 
 
-def test_pictures_show_and_a_phone_has_cost_and_status_on_screen(app, provider, page):
+def test_pictures_show_and_a_phone_has_cost_and_status_on_screen(start, provider, browser):
+    # Its own service, since what other tests spent would change the widths.
+    app = start()
     painter = provider.script(picture(b'<svg xmlns="http://www.w3.org/2000/svg" width="900" height="9"/>'))
     painter.replies[0].body["output_format"] = "svg"
     rule = app.rule(step(painter, name="p" * 64, kind="image"), id=uuid.uuid4().hex * 2, daily_cap=9)
     run = app.run(rule, key="k" * 200, labels={"customer": "c" * 200})
-    page.goto(f"/ui/runs/{run['id']}")
-    expect(page.locator(".pictures img")).to_have_js_property("naturalWidth", 900)
+    with signed_in(browser, app.url) as page:
+        page.goto(f"/ui/runs/{run['id']}")
+        expect(page.locator(".pictures img")).to_have_js_property("naturalWidth", 900)
 
-    batch_id = send(app, app.rule(step(provider.script(cut_off()))), 3)["batch_id"]
-    settled(app, batch_id)
-    page.set_viewport_size({"width": 360, "height": 700})
-    pages = ("../", "trouble", "rules", "runs", "runs/resume", "usage", "budgets", "keys", "submissions")
-    for path in (*pages, f"rules/{rule}", f"rules/{rule}/edit", f"runs/{run['id']}"):
-        assert page.goto(f"/ui/{path}").ok
-        too_wide = "all => all.filter(box => box.scrollWidth > box.clientWidth).length"
-        assert page.eval_on_selector_all("html, .scroll, .figures dd", too_wide) == 0, path
+        batch_id = send(app, app.rule(step(provider.script(cut_off()))), 3)["batch_id"]
+        settled(app, batch_id)
+        page.set_viewport_size({"width": 360, "height": 700})
+        pages = ("../", "trouble", "rules", "runs", "runs/resume", "usage", "budgets", "keys", "submissions")
+        for path in (*pages, f"rules/{rule}", f"rules/{rule}/edit", f"runs/{run['id']}"):
+            assert page.goto(f"/ui/{path}").ok
+            too_wide = "all => all.filter(box => box.scrollWidth > box.clientWidth).length"
+            assert page.eval_on_selector_all("html, .scroll, .figures dd", too_wide) == 0, path
 
 
 def test_trouble_is_live_and_an_arm_has_one_verdict_and_remedy_everywhere(start, provider, browser):
