@@ -14,6 +14,7 @@ RunStatus = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 Outcome = Literal[
     "pending", "unknown", "timeout", "rate_limited", "error", "refused", "truncated", "empty", "invalid", "ok"
 ]
+# Worst first.
 Verdict = Literal["down", "failing", "useless", "truncating", "thin", "safe"]
 
 

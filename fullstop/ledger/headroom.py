@@ -8,6 +8,7 @@ from typing import Literal, get_args
 from sqlalchemy import func, select
 from sqlmodel import col
 
+from fullstop.client.results import Headroom
 from fullstop.common import clock, sizes
 from fullstop.ledger.pacing import paced
 from fullstop.ledger.sums import total
@@ -20,21 +21,6 @@ from fullstop.store.tx import Tx
 # Worst first.
 Verdict = Literal["truncating", "thin", "safe"]
 _ORDER: tuple[Verdict, ...] = get_args(Verdict)
-
-
-@dataclass
-class Headroom:
-    rule: str
-    step: str
-    provider: str
-    model: str
-    calls: int
-    max_tokens: int
-    peak_output_tokens: int
-    headroom: float
-    reasoning_share: float
-    suggested_max_tokens: int
-    verdict: Verdict
 
 
 @dataclass

@@ -3,14 +3,15 @@
 from collections import Counter
 from collections.abc import Container, Iterable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 from sqlalchemy import bindparam, select
 from sqlmodel import col
 
+from fullstop.client.results import Headroom, Verdict
 from fullstop.common import clock
 from fullstop.ledger import headroom
-from fullstop.ledger.headroom import ArmCalls, Headroom
+from fullstop.ledger.headroom import ArmCalls
 from fullstop.ledger.pacing import paced
 from fullstop.limits import outages
 from fullstop.limits.arms import arm_id
@@ -21,8 +22,6 @@ from fullstop.store.tables.ledger import Call, Calls, Outcome
 from fullstop.store.tables.limits import ArmState, ArmStates
 from fullstop.store.tx import Tx
 
-# Worst first.
-Verdict = Literal["down", "failing", "useless", "truncating", "thin", "safe"]
 _BILLED_AND_USELESS = (Outcome.EMPTY, Outcome.TRUNCATED, Outcome.REFUSED, Outcome.INVALID)
 # A 429 is waited out and a cancelled call is `unknown`, so neither counts against an arm.
 _BAD = (*_BILLED_AND_USELESS, Outcome.ERROR, Outcome.TIMEOUT)

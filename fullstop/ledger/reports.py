@@ -84,8 +84,8 @@ async def arm_health(
     return await runtime.database.report(health.judge, arms, runtime.rules.reasoners, _look_back_to(since))
 
 
-async def cap_headroom(runtime: Runtime, rule: str | None, since: int | None) -> list[headroom.Headroom]:
-    found: list[headroom.Headroom] = []
+async def cap_headroom(runtime: Runtime, rule: str | None, since: int | None) -> list[results.Headroom]:
+    found: list[results.Headroom] = []
     async for arms in in_turns(await _arms(runtime, rule, since), 50):
         found += filter(None, (headroom.judge_arm(arm, runtime.rules.reasoners) for arm in arms))
     return headroom.worst_first(found)
