@@ -41,8 +41,7 @@ _RELEASED = (
     .group_by(col(Waits.line))
 )
 _HEAD = (
-    select(Waits)
-    .with_only_columns(*columns_of(Wait))
+    select(*columns_of(Wait))
     .where(_UNRELEASED, col(Waits.line) == bindparam("line"), col(Waits.wake_at) <= bindparam("now"))
     .order_by(col(Waits.wake_at), col(Waits.run_id))
     .limit(LIMIT)

@@ -45,16 +45,10 @@ _JOINED = select(
     *(select(pick(col(Waits.wake_at))).where(*_IN_QUEUE).scalar_subquery() for pick in (func.min, func.max))
 )
 _HEAD = select(Waits.run_id).where(*_IN_QUEUE).order_by(col(Waits.wake_at), col(Waits.run_id)).limit(LIMIT)
-_UNDER_WAY = (
-    select(Submissions)
-    .with_only_columns(*columns_of(Submission))
-    .where(
-        tending.UNFINISHED,
-        col(Submissions.queue) == bindparam("queue"),
-        col(Submissions.state).in_(
-            [SubmissionState.GATHERING, SubmissionState.CREATING, SubmissionState.OPEN]
-        ),
-    )
+_UNDER_WAY = select(*columns_of(Submission)).where(
+    tending.UNFINISHED,
+    col(Submissions.queue) == bindparam("queue"),
+    col(Submissions.state).in_([SubmissionState.GATHERING, SubmissionState.CREATING, SubmissionState.OPEN]),
 )
 
 

@@ -34,15 +34,14 @@ _IS_DUE = (
     or_(col(Submissions.worker_id).is_(None), col(Submissions.worker_id).not_in(_LEASED)),
 )
 _ANY = select(exists().where(*_IS_DUE), exists().where(UNFINISHED))
-_DUE = select(Submissions).with_only_columns(*columns_of(Submission))
+_DUE = select(*columns_of(Submission))
 _LOCK_DUE = (
     _DUE.where(*_IS_DUE).order_by(col(Submissions.due_at)).limit(LIMIT).with_for_update(skip_locked=True)
 )
 _TAKEN = _DUE.where(UNFINISHED, col(Submissions.worker_id) == bindparam("worker"))
 _OF_SUBMISSION = col(SubmittedCalls.submission_id) == bindparam("submission")
 _LINES = (
-    select(SubmittedCalls)
-    .with_only_columns(*columns_of(SubmittedCall))
+    select(*columns_of(SubmittedCall))
     .where(_OF_SUBMISSION, col(SubmittedCalls.call_id) > bindparam("after"))
     .order_by(col(SubmittedCalls.call_id))
     .limit(_LINES_AT_ONCE)
