@@ -15,7 +15,7 @@ from tests.harness import servers, until
 from tests.harness.stack import BIN, KEY
 
 from .peers import PEERS
-from .rig import INPUTS, STEP, connect, cpu_seconds, exchange, heading, listens, milliseconds, row, spread
+from .rig import INPUTS, STEP, connect, cpu_seconds, exchange, heading, milliseconds, row, spread
 from .workers import peer_worker
 
 HEADERS = f"authorization: Bearer {KEY}\r\ncontent-type: application/json\r\n"
@@ -57,7 +57,7 @@ async def _rates(port, prefix, clients, seconds=3):
 def plain_api(app, peer="rq"):
     command = [BIN / "uvicorn", "bench.peers.plain_api:app", "--port", str(app.port), "--no-access-log"]
     app.spawn(*command, env={"PEER": peer})
-    until(lambda: listens(app.port), 60)
+    until(lambda: servers.listens(app.port), 60)
     yield
 
 

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 
 from fullstop.runs.request import RunRequest
 from fullstop.runs.service import RunService
-from tests.harness import free_port, ledger, until
+from tests.harness import free_port, ledger, servers, until
 
 from .peers import PEERS, mix
-from .rig import ROOT, STEP, family, fill_queue, heading, listens, peak_megabytes, row, spread, stop
+from .rig import ROOT, STEP, family, fill_queue, heading, peak_megabytes, row, spread, stop
 from .workers import _measure, peer_worker
 
 # Celery and a stock RQ worker are far behind these in `instant` and `slow`.
@@ -37,7 +37,7 @@ def far_away(rig, app, round_trip):
     ]
     proxy = subprocess.Popen(command, cwd=ROOT)
     try:
-        until(lambda: listens(port))
+        until(lambda: servers.listens(port))
         app.env["DATABASE_URL"] = direct.replace(f":{rig.postgres.port}/", f":{port}/")
         yield
     finally:

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import resource
-import socket
 import statistics
 import subprocess
 import sys
@@ -40,7 +39,7 @@ class Rig(ExitStack):
         self.callback(
             subprocess.Popen([sys.executable, "-m", "bench.provider", str(self._port)], cwd=ROOT).kill
         )
-        until(lambda: listens(self._port))
+        until(lambda: servers.listens(self._port))
 
     def provider_url(self, delay=0, kind="text"):
         return f"http://127.0.0.1:{self._port}/{int(delay * 1000)}/{kind}"
@@ -64,11 +63,6 @@ class Rig(ExitStack):
             servers.sql(
                 self.postgres.url(), f"DROP DATABASE {url.rpartition('/')[2].partition('?')[0]} WITH (FORCE)"
             )
-
-
-def listens(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def fill_queue(app, rule_id, count, inputs=INPUTS, prefix="sku"):
