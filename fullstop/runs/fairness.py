@@ -47,9 +47,10 @@ class Due:
 
 def due(tx: Tx, live_by_rule: Counter[str], places: int, after: str) -> Due:
     rules = tx.column(_RULES, after=after, limit=_RULES_AT_ONCE)
+    sharing = len({*rules, *live_by_rule})
     # A lone rule's runs are in order in the queue, so they are needed here only if others hold the worker.
-    share = -(-places // max(len({*rules, *live_by_rule}), 1))
-    alone = not after and len({*rules, *live_by_rule}) < 2
+    share = -(-places // max(sharing, 1))
+    alone = not after and sharing < 2
     by_rule = [
         tx.rows(_OLDEST_OF_RULE, rule=rule, limit=share - live_by_rule[rule])
         for rule in sorted(rules, key=lambda rule: live_by_rule[rule])
