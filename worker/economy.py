@@ -9,7 +9,7 @@ from fullstop.store.tables.runs import Wait, WaitReason
 
 from .live import LiveRun
 
-_SHORTEST_WAIT, _LONGEST_WAIT = clock.SECOND, 60 * clock.SECOND
+_SHORTEST_WAIT, _LONGEST_WAIT = clock.SECOND, clock.MINUTE
 
 
 def queue_of(arm: ArmPlan, prompt: Prompt) -> str | None:

@@ -42,7 +42,7 @@ def write(tx: Tx, rules: list[tuple[RuleLimits, Plan]]) -> None:
             usual = _SHAPES[rule.id][0] if rule.id in _SHAPES else 0
             surge = 1.8 if rule.id == "tight-cap" and days_ago < 3 else 1
             for _ in range(round(usual * busy * surge)):
-                if (moment := midnight + dice.randrange(clock.DAY)) < now - 60 * clock.SECOND:
+                if (moment := midnight + dice.randrange(clock.DAY)) < now - clock.MINUTE:
                     _add_run(work, dice, rule, plan, moment)
     work.close()
 

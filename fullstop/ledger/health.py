@@ -101,8 +101,8 @@ def _streak(tx: Tx, called: ArmCalls, reasoners: Container[str], since: int) -> 
         },
         after=after,
         # A call's id and its time are taken a moment apart.
-        first=clock.first_id_at(after - 60 * clock.SECOND),
-        last=clock.first_id_at(max(row.last_at for row in bad) + 60 * clock.SECOND),
+        first=clock.first_id_at(after - clock.MINUTE),
+        last=clock.first_id_at(max(row.last_at for row in bad) + clock.MINUTE),
     )
     calls = [call for call in calls if not _has_more_room_now(call, arm, reasoners)]
     return calls if len(calls) >= needed else []

@@ -13,7 +13,7 @@ _NARROWEST_SPACING = 500
 # Until a few calls have been accepted the spacing is a guess, which is kept small and soon dropped.
 _ENOUGH_CALLS = 3
 _WIDEST_GUESS = 2 * clock.SECOND
-_WIDEST_SPACING = 60 * clock.SECOND
+_WIDEST_SPACING = clock.MINUTE
 # The spacing halves in this time. In a fifth of it, it narrows by only 3%.
 _FADE, _FADE_OF_A_GUESS = 20 * clock.SECOND, 2 * clock.SECOND
 # After this long with no 429 some of the allowance may have gone unused, so the count starts again.

@@ -51,7 +51,7 @@ def take_start(provider: Provider, use: RateLimit | None, arm: ArmState, now: in
 
 
 def _provider_spacing(provider: Provider) -> int:
-    return int(60 * clock.SECOND / provider.requests_per_minute) if provider.requests_per_minute else 0
+    return int(clock.MINUTE / provider.requests_per_minute) if provider.requests_per_minute else 0
 
 
 def is_paused(arm: ArmState, now: int) -> bool:

@@ -140,7 +140,7 @@ def _undated(model: str) -> str:
 
 def _minute() -> int:
     """Some list prices change with the date or the time of day, always on a whole minute."""
-    return clock.now() // (60 * clock.SECOND)
+    return clock.now() // clock.MINUTE
 
 
 def listed_models(provider: Provider) -> list[str]:

@@ -16,9 +16,7 @@ _OTHER_RUNS = select(
     exists().where(col(Markers.rule_id) == bindparam("rule"), col(Markers.run_id) != bindparam("run"))
 )
 _FORGOTTEN_BEFORE = bindparam("now", type_=BigInteger) - 3600 * clock.SECOND
-ANY_OLD = (
-    select(func.min(col(SentPrefixes.sent_at))).scalar_subquery() < _FORGOTTEN_BEFORE - 60 * clock.SECOND
-)
+ANY_OLD = select(func.min(col(SentPrefixes.sent_at))).scalar_subquery() < _FORGOTTEN_BEFORE - clock.MINUTE
 _OLD = select(SentPrefixes.id).where(col(SentPrefixes.sent_at) < _FORGOTTEN_BEFORE).limit(5000)
 _DELETE_OLD = delete(SentPrefixes).where(col(SentPrefixes.id).in_(_OLD.with_for_update(skip_locked=True)))
 

@@ -19,7 +19,7 @@ ALL_RULES = "*"
 
 def rule_day(rule_id: str, timezone: str, moment: int) -> str:
     """The id of a rule's counter for the local day of `moment`."""
-    return _day(rule_id, timezone, moment // (60 * clock.SECOND))
+    return _day(rule_id, timezone, moment // clock.MINUTE)
 
 
 def global_day(moment: int) -> str:
@@ -28,7 +28,7 @@ def global_day(moment: int) -> str:
 
 @lru_cache(maxsize=1024)
 def _day(scope: str, timezone: str, minute: int) -> str:
-    return f"{scope} {clock.day_of(minute * 60 * clock.SECOND, timezone)}"
+    return f"{scope} {clock.day_of(minute * clock.MINUTE, timezone)}"
 
 
 def holds_a_place(run: Run) -> bool:

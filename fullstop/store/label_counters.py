@@ -21,7 +21,6 @@ EVERY_VALUE = "*"
 BUDGETS_LOCK = "label_budgets"
 # These counters' ids sort after the daily ones, and among themselves by the end of their period.
 FIRST_ID = "~"
-_MINUTE = 60 * clock.SECOND
 _OF_SCOPES = select(*columns_of(LabelBudget)).where(among(LabelBudgets.scope, "scopes"))
 
 
@@ -46,12 +45,12 @@ def of_scopes(tx: Tx, scopes: Iterable[str]) -> list[LabelBudget]:
 
 def span_of(budget: LabelBudget, moment: int) -> Span:
     """The budget's local day or month that holds `moment`."""
-    return _span(budget.period, budget.timezone, moment // _MINUTE)
+    return _span(budget.period, budget.timezone, moment // clock.MINUTE)
 
 
 @lru_cache(maxsize=1024)
 def _span(period: Period, timezone: str, minute: int) -> Span:
-    return Span(*clock.span_around(minute * _MINUTE, period, timezone))
+    return Span(*clock.span_around(minute * clock.MINUTE, period, timezone))
 
 
 def counter_id(budget: LabelBudget, value: str, moment: int) -> str:

@@ -18,16 +18,15 @@ from .background import BackgroundCalls
 from .held import HeldSubmission
 from .protocol import Collectable, Status
 
-_MINUTE = 60 * clock.SECOND
 # A batch ends within 24 hours, or 48 on Gemini.
 LONGEST_BATCH = 3 * clock.DAY
 # A batch that no listing has shown for this long was most likely never created. That proves nothing, so its
 # lines become `unknown` and are not sent again.
-_LONGEST_UNLISTED = 60 * _MINUTE
+_LONGEST_UNLISTED = 60 * clock.MINUTE
 _LONGEST_SEARCH = 7 * clock.DAY
 # For a provider to show what it has just created, and to end what it was told to cancel.
-_GRACE = _MINUTE
-_LONGEST_COST_LOOKUP = 60 * _MINUTE
+_GRACE = clock.MINUTE
+_LONGEST_COST_LOOKUP = 60 * clock.MINUTE
 _NAMED_LIMIT = re.compile(r"Limit: ([\d,]{1,15})")
 
 
@@ -37,10 +36,10 @@ def next_look(row: Submission, now: int) -> int:
         return now + clock.SECOND
     delay = (now - (row.sent_at or clock.time_of(row.id))) // 10
     if row.state is State.LOST:
-        return now + min(max(delay, clock.SECOND), 60 * _MINUTE)
+        return now + min(max(delay, clock.SECOND), 60 * clock.MINUTE)
     if row.kind is SubmissionKind.BACKGROUND:
         return now + min(max(delay, clock.SECOND // 2), 10 * clock.SECOND)
-    return now + min(max(delay, clock.SECOND), _MINUTE)
+    return now + min(max(delay, clock.SECOND), clock.MINUTE)
 
 
 async def look(held: HeldSubmission) -> None:
