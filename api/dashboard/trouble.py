@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from fullstop.client.results import ArmHealth
 from fullstop.common.money import usd
 from fullstop.ledger import reports
-from fullstop.ledger.health import ArmHealth
 from fullstop.limits import label_budgets
 from fullstop.runs import batch_views, leases, overview
 from fullstop.runs.overview import Activity, Allowance

@@ -235,13 +235,14 @@ class ArmHealth:
     verdict: Verdict
     reason: str
     remedy: str | None
-    setting: str | None
+    setting: str | None  # The field of the rule to change, as in `steps.0.models.1.max_tokens`.
     calls: int
-    max_tokens: int | None
-    peak_output_tokens: int | None
-    headroom: float | None
-    reasoning_share: float | None
-    suggested_max_tokens: int | None
+    # As in `Headroom`. None for an arm that takes no cap, or has given no answer.
+    max_tokens: int | None = None
+    peak_output_tokens: int | None = None
+    headroom: float | None = None
+    reasoning_share: float | None = None
+    suggested_max_tokens: int | None = None
 
 
 @dataclass

@@ -2,13 +2,12 @@
 
 from collections import Counter
 from collections.abc import Container, Iterable
-from dataclasses import dataclass
 from typing import NamedTuple, get_args
 
 from sqlalchemy import bindparam, select
 from sqlmodel import col
 
-from fullstop.client.results import Headroom, Verdict
+from fullstop.client.results import ArmHealth, Headroom, Verdict
 from fullstop.common import clock
 from fullstop.ledger import headroom
 from fullstop.ledger.headroom import ArmCalls
@@ -42,25 +41,6 @@ _LATEST_BAD = (
     .order_by(col(Calls.id).desc())
     .limit(_STREAK)
 )
-
-
-@dataclass
-class ArmHealth:
-    rule: str
-    step: str
-    provider: str
-    model: str
-    verdict: Verdict
-    reason: str
-    remedy: str | None
-    setting: str | None  # The field of the rule to change, as in `steps.0.models.1.max_tokens`.
-    calls: int
-    # As in `Headroom`. None for an arm that takes no cap, or has given no answer.
-    max_tokens: int | None = None
-    peak_output_tokens: int | None = None
-    headroom: float | None = None
-    reasoning_share: float | None = None
-    suggested_max_tokens: int | None = None
 
 
 class _Advice(NamedTuple):

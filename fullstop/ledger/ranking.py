@@ -3,10 +3,9 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from fullstop.client.results import Verdict
+from fullstop.client.results import ArmHealth, Verdict
 from fullstop.common.money import total_usd
 from fullstop.ledger import usage
-from fullstop.ledger.health import ArmHealth
 from fullstop.ledger.pacing import paced
 from fullstop.ledger.rollups import RollupQuery, rollup
 from fullstop.ledger.sums import Sums

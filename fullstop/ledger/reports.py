@@ -79,7 +79,7 @@ def _look_back_to(since: int | None) -> int:
 
 async def arm_health(
     runtime: Runtime, rule: str | None = None, since: int | None = None
-) -> list[health.ArmHealth]:
+) -> list[results.ArmHealth]:
     arms = await _arms(runtime, rule, since)
     return await runtime.database.report(health.judge, arms, runtime.rules.reasoners, _look_back_to(since))
 
