@@ -328,6 +328,16 @@ def test_a_refused_submission_is_tried_again_only_if_that_may_help(simulated, si
 
 
 @serve_only
+def test_a_providers_words_about_a_submission_reach_no_log(simulated, simulator):
+    app = simulated()
+    simulator.fault(CREATE, "refuse", status=400)
+    (run,) = start_runs(app, rule_on(app, GPT), 1)
+    assert "Not now" in app.ended(run)["error"]["message"]
+    until(lambda: '"event":"submission"' in app.logs())
+    assert "Not now" not in app.logs()
+
+
+@serve_only
 def test_a_result_that_cannot_be_read_costs_only_its_own_line(simulated, simulator):
     app = simulated()
     held = simulator.fault("GET /v1/batches/", "hold")

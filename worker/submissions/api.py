@@ -25,9 +25,14 @@ class ApiError(Exception):
     """A request failed. The completion says how, so the guard can tell a refusal from a lost answer."""
 
     def __init__(self, completion: Completion) -> None:
-        fault = completion.fault
-        super().__init__(fault.message if fault else completion.cause or completion.malformed)
+        # The provider's words can echo a key or a prompt, so they are kept out of what a traceback prints.
+        super().__init__(f"HTTP {completion.status}" if completion.status else "no response")
         self.completion = completion
+
+    @property
+    def words(self) -> str:
+        fault = self.completion.fault
+        return fault.message if fault else self.completion.cause or self.completion.malformed or str(self)
 
     @property
     def status(self) -> int | None:
@@ -131,5 +136,5 @@ async def _refusal(response: httpx.Response) -> ApiError:
     try:
         completion.fault = read_fault(parse_object(await _whole_body(response)), failed=True)
     except ApiError as error:
-        completion.malformed = str(error)
+        completion.malformed = error.words
     return ApiError(completion)

@@ -52,7 +52,7 @@ async def look(held: HeldSubmission) -> None:
         if row.state in (State.OPEN, State.LOST) and row.handle:
             await _poll(held, row.handle)
     except ApiError as error:
-        held.note(error)
+        held.note(error.words)
         is_gone = error.status == 404 and row.state is State.OPEN and clock.now() > row.sent_at + _GRACE
         if is_gone:
             await _give_up(held, "the provider no longer has it")
@@ -162,7 +162,7 @@ async def _collect_background(held: HeldSubmission, status: Status) -> None:
 
 async def turned_away(held: HeldSubmission, completion: Completion) -> None:
     """The provider surely ran nothing. If that may pass, the lines wait for a later submission. If not, they fail."""
-    held.note(ApiError(completion))
+    held.note(ApiError(completion).words)
     # The state comes first, so that after a crash the lines that are left are known to be unsent.
     if await held.move(State.UNSENT, State.LOST) and not await _may_pass(held, completion):
         await answers.record_rest(held, lambda _: _refusal(held, completion))
@@ -195,7 +195,7 @@ async def _clear_away(held: HeldSubmission) -> None:
     try:
         await _protocol(held).delete(row.handle, held.files)
     except ApiError as error:
-        held.note(error)
+        held.note(error.words)
         if clock.now() < clock.time_of(row.id) + LONGEST_BATCH + _LONGEST_SEARCH:
             return
     await held.move(State.DONE)

@@ -117,10 +117,9 @@ class Collector:
             self._context.runtime.batch_has_room.set()
             self._context.runtime.line_may_move.set()
             if row.kind is SubmissionKind.BATCH:
+                # The row's message is left out, since a provider's error can quote a prompt.
                 fields = {"id": row.id, "model": row.model, "state": row.state, "lines": row.lines}
-                log.info(
-                    "submission", extra={"fields": fields | {"provider_id": row.handle, "note": row.message}}
-                )
+                log.info("submission", extra={"fields": fields | {"provider_id": row.handle}})
 
 
 def _what_is_due(tx: Tx) -> tuple[bool, list[str], bool]:

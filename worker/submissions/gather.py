@@ -64,7 +64,7 @@ async def _send(held: HeldSubmission, lines: "_Lines") -> None:
     try:
         row.handle = await api.create(held.draft(lines.headers), file.file, file.size)
     except ApiError as error:
-        held.note(error)
+        held.note(error.words)
         verdict = guard.failure(error.completion)
         if verdict and verdict.unbilled:
             await collect.turned_away(held, error.completion)

@@ -41,8 +41,8 @@ class HeldSubmission:
             row.id, row.model, row.path, row.lines, row.sent_at / clock.SECOND, upload, headers or {}
         )
 
-    def note(self, words: object) -> None:
-        self.row.message = Redactor(self.api.provider, None).text(str(words))
+    def note(self, words: str) -> None:
+        self.row.message = Redactor(self.api.provider, None).text(words)
 
     async def move(self, state: SubmissionState, *other_sources: SubmissionState) -> bool:
         """Store the row in this state. False if another worker has moved it on meanwhile."""
