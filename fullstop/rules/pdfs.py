@@ -1,10 +1,11 @@
 """The PDFs that a step is given."""
 
-import base64
 import logging
 import re
 from io import BytesIO
 from typing import NamedTuple
+
+import pybase64
 
 from fullstop.errors import TemplateError
 from fullstop.rules import sandbox
@@ -33,7 +34,7 @@ def read(url: str) -> Pdf:
     sandbox.leave_the_loop()
     encoded = "".join(url[head.end() :].split())
     try:
-        data = base64.b64decode(encoded, validate=True)
+        data = pybase64.b64decode(encoded, validate=True)
     except ValueError:
         raise TemplateError("the file is not whole base64") from None
     return Pdf(f"data:application/pdf;base64,{encoded}", _pages(data))

@@ -1,9 +1,10 @@
 """A step's output as it is stored: small JSON in its row, and large JSON and images in blobs."""
 
-import base64
 import json
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
+
+import pybase64
 
 from fullstop.common import jsontext
 from fullstop.store.blobs import BlobStore
@@ -61,4 +62,4 @@ async def json_text(blobs: BlobStore, step: StepOutput) -> str:
 
 
 def data_url(media_type: str, data: bytes) -> str:
-    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+    return f"data:{media_type};base64,{pybase64.b64encode_as_string(data)}"

@@ -4,10 +4,10 @@ Content is read strictly, since a text block that is skipped would leave a cut-o
 Usage is read leniently, since odd usage must never cost us the row.
 """
 
-import base64
-import binascii
 import re
 from typing import Any
+
+import pybase64
 
 from ..completion import Completion, Fault, Image
 
@@ -88,8 +88,8 @@ def note_block(completion: Completion, kind: str) -> None:
 
 def add_image(completion: Completion, media_type: str, encoded: str) -> None:
     try:
-        data = base64.b64decode("".join(encoded.split()), validate=True)
-    except (binascii.Error, ValueError):
+        data = pybase64.b64decode(encoded, ignorechars=b" \t\r\n")
+    except ValueError:
         raise Malformed("an image is not whole base64") from None
     if data and _IMAGE_TYPE.fullmatch(media_type):
         completion.images.append(Image(media_type, data))
