@@ -4,6 +4,7 @@ import re
 import secrets
 import time
 from datetime import UTC, date, datetime, timedelta
+from functools import lru_cache
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 SECOND = 1_000_000
@@ -30,7 +31,14 @@ def from_datetime(moment: datetime) -> int:
 def rfc3339(moment: int | None) -> str | None:
     if moment is None:
         return None
-    return (_EPOCH + moment * _MICROSECOND).isoformat(timespec="microseconds")[:-6] + "Z"
+    minute, rest = divmod(moment, MINUTE)
+    return f"{_minute_text(minute)}:{rest // SECOND:02}.{rest % SECOND:06}Z"
+
+
+@lru_cache(maxsize=4096)
+def _minute_text(minute: int) -> str:
+    """Every poll and log line writes times, and most of them fall in the last few minutes."""
+    return (_EPOCH + timedelta(minutes=minute)).isoformat(timespec="minutes").removesuffix("+00:00")
 
 
 def day_of(moment: int, timezone: str = "UTC") -> str:

@@ -1,5 +1,7 @@
 """The moments that `since` and `until` take."""
 
+import random
+
 import pytest
 
 from fullstop.common import clock
@@ -29,3 +31,10 @@ def test_what_is_no_moment_is_refused_with_examples(text):
 
 def test_the_last_date_of_all_can_be_named():
     assert clock.parse_moment("9999-12-31") > clock.now()
+
+
+def test_a_time_is_written_as_the_standard_library_writes_it():
+    dice = random.Random(1)
+    for moment in (0, clock.MINUTE - 1, clock.MINUTE, *(dice.randrange(2**52) for _ in range(1000))):
+        expected = clock.to_datetime(moment).isoformat(timespec="microseconds").replace("+00:00", "Z")
+        assert clock.rfc3339(moment) == expected
