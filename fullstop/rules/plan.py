@@ -9,6 +9,7 @@ from fullstop.errors import Problem, TemplateError, invalid
 from fullstop.providers import dialects
 from fullstop.providers.models import Effort
 from fullstop.providers.prices import Tariff
+from fullstop.rules import fingerprint
 from fullstop.rules.pdfs import Pdf
 from fullstop.rules.prompts import Prompt, StepTemplates, text_sources
 from fullstop.rules.schema import Arm, Rule, Step
@@ -49,6 +50,7 @@ class ArmPlan:
             )
         self.field = field
         self.spec = arm
+        self.fingerprint = fingerprint.of_arm(arm)
         self.model = arm.model
         self.provider = settings.providers[provider]
         priced_as, self.family = self.provider.known_as(self.name)

@@ -36,7 +36,7 @@ def fingerprints(job_id: str, step: StepPlan, prompt: Prompt, earlier: Iterable[
     """One for each arm of the chain."""
     asked = fingerprint.of_prompt(step.spec, prompt)
     taken = {row.fingerprint for row in earlier if row.fingerprint}
-    return [fingerprint.of_request(job_id, asked, fingerprint.of_arm(arm.spec), taken) for arm in step.arms]
+    return [fingerprint.of_request(job_id, asked, arm.fingerprint, taken) for arm in step.arms]
 
 
 def newest_answers(tx: Tx, asked: list[list[str]]) -> list[Step | None]:
