@@ -24,6 +24,8 @@ class _JsonFormatter(logging.Formatter):
 
 
 def configure(level: str) -> None:
+    # No line shows these, and a worker writes a line for every run.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(_JsonFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
