@@ -41,6 +41,7 @@ async def listening(runtime: Runtime, host: str, port: int) -> AsyncIterator[str
         log_config=None,
         access_log=False,
         lifespan="off",
+        proxy_headers=False,  # `scheme_of` reads the one that matters.
         server_header=False,
         timeout_keep_alive=75,
         timeout_graceful_shutdown=5,
