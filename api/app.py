@@ -29,10 +29,13 @@ def create_app(service: RunService) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
         redoc_url=None,
         redirect_slashes=False,
+        # Traces would carry URLs with signed tokens, and asking whether any are wanted slows every request.
+        telemetry={"tracing": False, "metrics": False, "logs": False},
     )
     app.state.runs = service
     app.state.keys = Keyring(service.database, api_key(service.runtime))
     # Routes are tried in order, so the busiest come first.
+    app.router.routes += runs.SHORTCUTS
     for module in (runs, links, rules, batches, usage, budgets, prune, keys, operations):
         app.include_router(module.router)
     dashboard.mount(app)

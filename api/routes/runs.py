@@ -3,6 +3,7 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request, Response
+from starlette.routing import Route
 
 from fullstop.client import results
 from fullstop.common import clock, request_memory
@@ -20,12 +21,10 @@ from ..state import run_view, runs_of
 
 router = APIRouter(tags=["runs"])
 DryRun = Annotated[bool, Query(description="Only count the runs.")]
+_STATUS, _GENERATE = "/rules/{rule_id}/status", "/rules/{rule_id}/generate"
 
 
-# The two busiest routes read their path themselves, since FastAPI's check of it takes a twentieth of their time.
-@router.get(
-    "/rules/{rule_id}/status", response_model=results.Status, openapi_extra=takes(None, "rule_id", "key")
-)
+@router.get(_STATUS, response_model=results.Status, openapi_extra=takes(None, "rule_id", "key"))
 async def status(request: Request) -> Response:
     """The marker, with the live or latest run, and the run that waits for the live one."""
     rule_id = request.path_params["rule_id"]
@@ -37,7 +36,7 @@ async def status(request: Request) -> Response:
 
 
 @router.post(
-    "/rules/{rule_id}/generate",
+    _GENERATE,
     status_code=202,
     response_model=results.Run,
     openapi_extra=takes(Generate, "rule_id", "Idempotency-Key", "Prefer"),
@@ -51,6 +50,14 @@ async def generate(request: Request) -> Response:
         web.idempotency_key(request),
     )
     return await _accepted(request, admitted)
+
+
+# The two busiest routes take only the request, so they can skip FastAPI's handling of parameters, which would be
+# a tenth of their time. Their declarations above still describe them in the OpenAPI document.
+SHORTCUTS = [
+    Route(_STATUS, status, methods=["GET"], include_in_schema=False),
+    Route(_GENERATE, generate, methods=["POST"], include_in_schema=False),
+]
 
 
 @router.get("/runs/{run_id}", response_model=results.Run, openapi_extra=takes(None, "Prefer"))
