@@ -87,7 +87,7 @@ async def _prepare(runtime: Runtime) -> bool:
 async def _tour(url: str, api_key: str) -> None:
     since = clock.rfc3339(clock.now())
     async with AsyncClient(url, api_key) as client:
-        items = [{"key": f"medal-{n}", "inputs": {"product": f"medal no. {n}"}} for n in range(1, 41)]
+        items = [{"key": f"medal-{n}", "inputs": {"product": f"a {20 + n} mm medal"}} for n in range(1, 41)]
         catalogue = await client.generate_batch("shop-catalogue", items, name="medals")
         for rule_id, title in (
             ("daily-post", "A run that succeeds: a caption, then its picture"),
