@@ -19,6 +19,7 @@ CASES = (
     (Bucket, "tokens", 900_000, 60, None),
     (Bucket, "requests", 25, 1, "openai"),
     (Window, "requests", 25, 1, None),
+    (Window, "requests", 25, 1, "retry-after"),
 )
 
 
@@ -29,7 +30,8 @@ def one_case(rig, provider, kind, unit, limit, seconds, style, rows=1500):
     model = provider.script(limited)
     with rig.stack(env={"OPENAI_BASE_URL": f"{provider.url}/v1", "ANTHROPIC_BASE_URL": provider.url}) as app:
         app.start(workers=2)
-        rule = app.rule(step({"model": f"{style or 'openai'}/{model.name}", "price": PRICE}))
+        maker = "anthropic" if style == "anthropic" else "openai"
+        rule = app.rule(step({"model": f"{maker}/{model.name}", "price": PRICE}))
         batch = {}
         for first in range(0, rows, 1000):
             items = [{"key": str(n)} for n in range(first, min(first + 1000, rows))]

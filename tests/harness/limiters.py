@@ -53,11 +53,13 @@ def headers(style, unit, limiter, now):
         name = "output-tokens" if unit == "tokens" else unit
         return {f"anthropic-ratelimit-{name}-{part}": value for part, value in values.items()}
     values["reset"] = f"{seconds:.3f}s"
-    return {f"x-ratelimit-{part}-{unit}": value for part, value in values.items()} if style else {}
+    return (
+        {f"x-ratelimit-{part}-{unit}": value for part, value in values.items()} if style == "openai" else {}
+    )
 
 
 class Limited:
-    """A reply for a scripted provider. `style` is openai, anthropic, or None for bare 429s."""
+    """A reply for a scripted provider. `style` is openai, anthropic, retry-after for that header alone, or None."""
 
     def __init__(self, limiter, unit, style, outputs=lambda: 20, delay=0.05):
         self.limiter, self.unit, self.style, self._outputs, self._delay = limiter, unit, style, outputs, delay
@@ -72,6 +74,7 @@ class Limited:
             retry = {
                 "openai": {"retry-after-ms": int(wait * 1000) + 1},
                 "anthropic": {"retry-after": int(wait) + 1},
+                "retry-after": {"retry-after": int(wait) + 1},
             }
             return failure(429, "Rate limit reached.", said | retry.get(self.style, {}))
         self.accepted.append((seen.at, units))
