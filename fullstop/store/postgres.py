@@ -1,6 +1,7 @@
 """PostgreSQL, through asyncpg. Store functions run on the event loop, in a greenlet that awaits for them."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -30,6 +31,26 @@ _FOR_KEYS = {
     "plan_cache_mode": "force_generic_plan",
 }
 _BEGIN_WRITE = "BEGIN ISOLATION LEVEL READ COMMITTED"
+# Planning again takes a few milliseconds, so this keeps its cost under 1%.
+_REPLAN_SECONDS = 1
+
+
+class _Direct(asyncpg.Connection):
+    """A connection that drops its plans after each second of work.
+
+    A plan that was made for a table of ten rows may read all of it. PostgreSQL keeps that plan until it next
+    analyses the table, which can be a minute after 100,000 more have come.
+    """
+
+    _busy_seconds = 0.0
+
+    def count_work(self, seconds: float) -> None:
+        self._busy_seconds += seconds
+
+    async def drop_old_plans(self) -> None:
+        if self._busy_seconds > _REPLAN_SECONDS:
+            self._busy_seconds = 0
+            await self.execute("DISCARD PLANS")
 
 
 class _Connections(NamedTuple):
@@ -53,13 +74,25 @@ class Postgres:
             connections = self._pools.get(pool) or await self._open(pool)
             async with connections.pool.acquire() as connection:
                 try:
-                    return await greenlet_spawn(_PostgresTx(connection).perform, work, connections)
+                    return await self._perform(connection, connections, work)
                 except BaseException as error:
                     # Hanging up rolls back too, and does not wait on a server that may be frozen.
                     if connections.begin or not isinstance(error, Problem):
                         with suppress(asyncpg.InterfaceError):
                             connection.terminate()
                     raise
+
+    async def _perform(self, connection: Any, connections: _Connections, work: Callable[[Tx], T]) -> T:
+        def perform() -> T:
+            return _PostgresTx(connection).perform(work, connections)
+
+        if self._is_pooled:
+            return await greenlet_spawn(perform)
+        await connection.drop_old_plans()
+        began = time.monotonic()
+        result = await greenlet_spawn(perform)
+        connection.count_work(time.monotonic() - began)
+        return result
 
     async def _open(self, pool: Pool) -> _Connections:
         if self._is_pooled is None:
@@ -86,7 +119,9 @@ class Postgres:
         async def set_up(connection: Any) -> None:
             await connection.execute("; ".join(f"SET {name} = {value}" for name, value in settings.items()))
 
-        opened = await self._create_pool(pool, init=set_up, statement_cache_size=500)
+        opened = await self._create_pool(
+            pool, init=set_up, statement_cache_size=500, connection_class=_Direct
+        )
         return _Connections(opened, _BEGIN_WRITE if pool.writes else "")
 
     async def _through_a_pooler(self, pool: Pool, settings: dict[str, str]) -> _Connections:
