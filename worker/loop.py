@@ -64,7 +64,10 @@ class Worker:
                     every(_FAIRNESS_SECONDS, self._look_past_the_queue),
                     every(self.context.lease.seconds / 2, self._drop_strays),
                 ):
-                    yield
+                    try:
+                        yield
+                    finally:
+                        self.context.draining = True  # No call starts from here on.
             finally:
                 await self._drain(hurry)
 
@@ -140,8 +143,7 @@ class Worker:
             await self._runtime.queue.enqueue(jobs)
 
     async def _drain(self, hurry: asyncio.Event) -> None:
-        """No call starts from here on. Each job hands its run back as soon as it has none in flight."""
-        self.context.draining = True
+        """Each job hands its run back as soon as it has no call in flight."""
         if not (busy := {*self._jobs, *self._collector.creating()}):
             return
         seconds = self._runtime.settings.drain_seconds

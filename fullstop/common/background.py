@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -17,9 +17,15 @@ async def alongside(*duties: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
     try:
         yield
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.wait(tasks, timeout=5)
+        await cancel_all(tasks)
+
+
+async def cancel_all(tasks: Collection[asyncio.Task[None]]) -> None:
+    """A library's own time limit can lose a cancellation, so it is repeated, for five seconds at most."""
+    for _ in range(20):
+        if not (running := [task for task in tasks if task.cancel()]):
+            return
+        await asyncio.wait(running, timeout=0.25)
 
 
 async def attempt(duty: Callable[[], Awaitable[object]]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 from fullstop.common import clock
-from fullstop.common.background import alongside, attempt, every, wait_for
+from fullstop.common.background import alongside, attempt, cancel_all, every, wait_for
 from fullstop.common.group_commit import GroupCommit
 from fullstop.limits import lines
 from fullstop.providers.presets import Provider
@@ -43,10 +43,7 @@ class Collector:
             async with alongside(every(0, self._round)):
                 yield
         finally:
-            if tasks := [task for _, task in self._held.values()]:
-                for task in tasks:
-                    task.cancel()
-                await asyncio.wait(tasks, timeout=5)
+            await cancel_all([task for _, task in self._held.values()])
 
     def creating(self) -> set[asyncio.Task[None]]:
         """The tasks that are worth waiting for in a drain, since they may be about to learn a handle."""
