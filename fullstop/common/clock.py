@@ -38,7 +38,7 @@ def rfc3339(moment: int | None) -> str | None:
 @lru_cache(maxsize=4096)
 def _minute_text(minute: int) -> str:
     """Every poll and log line writes times, and most of them fall in the last few minutes."""
-    return (_EPOCH + timedelta(minutes=minute)).isoformat(timespec="minutes").removesuffix("+00:00")
+    return to_datetime(minute * MINUTE).isoformat(timespec="minutes").removesuffix("+00:00")
 
 
 def day_of(moment: int, timezone: str = "UTC") -> str:
