@@ -55,7 +55,7 @@ def simulate(limiter, unit, style, call_seconds, seconds, reported=1, tick=0.1, 
                 )
             else:
                 used += units
-                said = headers(style if style == "openai" else None, unit, limiter, now / SECOND)
+                said = headers(style, unit, limiter, now / SECOND)
                 news = allowances.seconds_per_call(
                     allowances.nearly_spent(said), Usage(input_tokens=units * reported)
                 )
