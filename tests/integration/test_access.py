@@ -187,7 +187,8 @@ def test_a_status_url_shows_one_run_and_nothing_private(app, provider, visitor):
 
 
 @serve_only
-def test_links_say_https_behind_a_proxy(app, provider):
+def test_links_say_https_behind_a_proxy_that_nobody_has_listed(start, provider):
+    app = start(env={"FORWARDED_ALLOW_IPS": "127.0.0.2"})
     rule = app.rule(step(provider.script(answer())))
     run = app.post(f"/rules/{rule}/generate", host="ai.shop.example", x_forwarded_proto="https")
     assert run["status_url"].startswith("https://ai.shop.example/status/")
